@@ -11,6 +11,7 @@ import numpy as np
 
 from kernelgate.references._formats import Array
 from kernelgate.runners._compilers.sources import Source
+from kernelgate.runners._rows import Rows
 
 Triple = tuple[int, int, int]
 
@@ -103,6 +104,10 @@ class Block(ABC):
     def write(self, offset: int, data: Array) -> None: ...
 
     @abstractmethod
+    def fill_words(self, offset: int, count: int, word: int) -> None:
+        """Repeat a 16-bit word, from an even offset."""
+
+    @abstractmethod
     def read(self, offset: int, nbytes: int) -> Array:
         """Bytes, which may be a view that the next launch changes."""
 
@@ -180,6 +185,10 @@ class Device(ABC):
 
     @abstractmethod
     def synchronize(self) -> None: ...
+
+    def rows(self, block: Block, count: int) -> Rows | None:
+        """A block's data in `count` rows, if the device can copy and compare them in place."""
+        return None
 
 
 class ImageDevice(Device):

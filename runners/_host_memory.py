@@ -9,6 +9,7 @@ import numpy as np
 
 from kernelgate.references._formats import Array
 from kernelgate.runners._device import Block, Placement
+from kernelgate.runners._rows import HostRows
 
 # Address space is free, and a wide moat also stops a store that is many rows astray.
 _MOAT_BYTES = 16 << 20
@@ -60,5 +61,11 @@ class HostBlock(Block):
     def write(self, offset: int, data: Array) -> None:
         self.read(offset, data.size)[:] = data
 
+    def fill_words(self, offset: int, count: int, word: int) -> None:
+        self.read(offset, 2 * count).view(np.uint16).fill(word)
+
     def read(self, offset: int, nbytes: int) -> Array:
         return self._pages.memory[self._start + offset : self._start + offset + nbytes]
+
+    def rows(self, count: int) -> HostRows:
+        return HostRows(self.read(0, self.nbytes).reshape(count, -1))

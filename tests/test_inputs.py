@@ -10,6 +10,7 @@ from kernelgate._inputs import families, recipes
 from kernelgate._inputs.lines import Lines
 from kernelgate._inputs.plants import plants
 from kernelgate._inputs.shapes import all_shapes
+from kernelgate._session.stored import Stored
 from kernelgate.references._formats import FLOATS
 from kernelgate.references._formula.expected import expect
 from kernelgate.references._formula.float64 import Float64, compute
@@ -95,11 +96,11 @@ def test_a_pooled_case_judges_every_element(declare, op, shape):
     ((name, output),) = kernel.op.outputs.items()
     expected = expect(kernel.op, case.fill.values, case.fill.shape)[name]
     stored = output.format.encode(expected.stored(compute(kernel.op, case.values(), shape, {}, Float64(), name)))
-    assert not judge(case, output, expected, stored, None).mismatches
+    assert not judge(case, output, expected, Stored(stored), None).mismatches
     for flat in (0, stored.size // 2, stored.size - 1):
         wrong = stored.copy()
         wrong.flat[flat] += 1
-        assert judge(case, output, expected, wrong, None).mismatches["wrong-value"].index == np.unravel_index(
+        assert judge(case, output, expected, Stored(wrong), None).mismatches["wrong-value"].index == np.unravel_index(
             flat, wrong.shape
         )
 

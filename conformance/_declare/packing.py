@@ -6,21 +6,22 @@ from typing import Any
 import numpy as np
 
 from kernelgate._declare.kernel import Kernel, NamedCall
-from kernelgate.references._formats import Array
+from kernelgate._inputs.cases import Input, as_array
 from kernelgate.references._formula.define import LAUNCHER_NAMES
 from kernelgate.references._formula.op import Shape
 
 
 def packed_inputs(
-    kernel: Kernel, inputs: Mapping[str, Array], shape: Shape, variant: Mapping[str, Any]
+    kernel: Kernel, inputs: Mapping[str, Input], shape: Shape, variant: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The op's inputs, joined or replaced by what `pack` makes of them."""
     if kernel.pack is None:
         return dict(inputs)
-    frozen = {name: array.view() for name, array in inputs.items()}
+    pack = NamedCall(kernel.pack, kernel.op)
+    frozen = {name: as_array(given).view() for name, given in inputs.items() if pack.wants(name)}
     for array in frozen.values():
         array.flags.writeable = False
-    packed = NamedCall(kernel.pack, kernel.op)({**frozen, **shape, **kernel.op.parameters, **variant})
+    packed = pack({**frozen, **shape, **kernel.op.parameters, **variant})
     if not isinstance(packed, Mapping):
         raise TypeError(f"pack must return a dict of arrays by name, not a {type(packed).__name__}")
     if taken := [name for name in packed if name in (*kernel.op.outputs, *shape, *LAUNCHER_NAMES)]:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kernelgate.references._formats import Array, bits_of, decode
+from kernelgate._session.stored import Stored
+from kernelgate.references._formats import bits_of, decode
 from kernelgate.runners._guarded import as_bytes, first_difference
 
 
@@ -21,11 +22,13 @@ class Difference:
         return f"{self.output}[{','.join(map(str, self.index))}]"
 
 
-def first_unequal(name: str, ours: Array, theirs: Array, *, any_nan: bool = False) -> Difference | None:
+def first_unequal(name: str, first: Stored, second: Stored, *, any_nan: bool = False) -> Difference | None:
     """With `any_nan`, two NaNs are equal whatever their payloads, which compilers do not keep."""
-    byte = first_difference(as_bytes(ours), as_bytes(theirs))
-    if byte is None:
+    if first.has_bytes_of(second):
         return None
+    ours, theirs = first.array, second.array
+    byte = first_difference(as_bytes(ours), as_bytes(theirs))
+    assert byte is not None
     flat = byte // ours.itemsize
     if any_nan:
         with np.errstate(invalid="ignore"):

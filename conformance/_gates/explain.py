@@ -59,10 +59,10 @@ def _mismatch_probe(trial: Trial, name: str, reason: str, conditions: Conditions
     def probe(case: Case) -> Failure | None:
         result = trial.harness.run(case.stored(), case.shape, conditions)
         expected = expect(op, case.fill.values, case.shape, trial.allowances)
-        score = judge(case, op.outputs[name], expected[name], result.outputs[name], result.poison_words.get(name))
+        score = judge(case, op.outputs[name], expected[name], result.stored[name], result.poison_words.get(name))
         if reason not in score.mismatches:
             return None
-        arrays = result.copied_outputs()
+        arrays = result.kept().outputs
         for output, allowed in expected.items():
             arrays |= {f"{output}.low": allowed.low, f"{output}.high": allowed.high}
         return Failure(case, _how_wrong(score.mismatches[reason]), _place(case, score.mismatches[reason]), arrays)
@@ -133,7 +133,7 @@ class Explainer:
         fill, expected = None, {}
         for case in schedule(kernel, [shape], families.finite(kernel), effort, trial.seed):
             try:
-                stored = trial.harness.run(case.stored(), shape, Conditions()).outputs[output]
+                stored = trial.harness.run(case.stored(), shape, Conditions()).stored[output]
             except (Refused, KernelFaultError) as error:
                 trial.device_lost |= isinstance(error, DeviceLostError)
                 return False

@@ -1,6 +1,7 @@
 """The part of gate 2 for `batch_invariant`: a row has the same bits in every batch."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from kernelgate._inputs.cases import Case
 from kernelgate._inputs.fills import Page
 from kernelgate._inputs.shapes import ladder, round_sizes
 from kernelgate._session.harness import Conditions
+from kernelgate._session.stored import Stored
 from kernelgate.references._formats import Array
 from kernelgate.references._formula.op import Shape
 
@@ -50,14 +52,19 @@ def _compare_batches(trial: Trial, served: Shape, lead: str) -> Iterator[None]:
             result = None if trial.finished else trial.run(Case(fill, shape, {lead: draw}), Conditions())
             if result is None:
                 break
-            fresh = first_size[draw] == 0
-            first_size[draw[fresh]] = size
-            for name, stored in result.outputs.items():
-                rows = np.moveaxis(stored, op.outputs[name].dims.index(lead), 0)
-                first = first_bits.setdefault(name, np.zeros((distinct, *rows.shape[1:]), rows.dtype))
-                first[draw[fresh]] = rows[fresh]
-                if difference := first_unequal(name, rows, first[draw]):
-                    here = f"at {kernel.describe(shape)}, {difference.element} is {difference.ours}"
-                    there = f"at {lead}={first_size[draw[difference.index[0]]]}, the same row gives {difference.theirs}"
+            is_fresh = first_size == 0
+            first_size[draw[is_fresh[draw]]] = size
+            for name, stored in result.stored.items():
+                axis = op.outputs[name].dims.index(lead)
+                places, left = stored.distinct(axis, draw) if size > distinct else (np.arange(size), stored.array)
+                rows, entries = np.moveaxis(left, axis, 0), draw[places]
+                if name not in first_bits:
+                    first_bits[name] = np.zeros((distinct, *rows.shape[1:]), rows.dtype)
+                first, fresh = first_bits[name], is_fresh[entries]
+                first[entries[fresh]] = rows[fresh]
+                if found := first_unequal(name, Stored(rows), Stored(first[entries])):
+                    element = replace(found, index=(int(places[found.index[0]]), *found.index[1:])).element
+                    here = f"at {kernel.describe(shape)}, {element} is {found.ours}"
+                    there = f"at {lead}={first_size[entries[found.index[0]]]}, the same row gives {found.theirs}"
                     trial.add(Finding("batch-variant", f"a row of {name} depends on its batch", name, [here, there]))
             yield

@@ -1,12 +1,13 @@
 """Hold a launch's outputs to their intervals."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 
 from kernelgate._inputs.cases import Case, expand
+from kernelgate._session.stored import Stored
 from kernelgate.references._formats import Array, bits_of, decode
 from kernelgate.references._formula.expected import Expected
 from kernelgate.references._formula.op import Operand
@@ -29,7 +30,7 @@ class Mismatch:
 
 @dataclass
 class Score:
-    """Counts over distinct outputs: a row with the same inputs and bits as another is not counted again."""
+    """Counts over distinct outputs: a line with the same inputs and bits as another is not counted again."""
 
     outputs: int = 0
     unjudged: int = 0
@@ -44,33 +45,32 @@ class Score:
         self.worst_ratio = max(self.worst_ratio, other.worst_ratio)
 
 
-def judge(case: Case, output: Operand, expected: Expected, stored: Array, poison_word: int | None) -> Score:
+def judge(case: Case, output: Operand, expected: Expected, stored: Stored, poison_word: int | None) -> Score:
     """Compare every element of `stored` with `expected`, which has the shape of the case's fill."""
     score = Score()
-    for places, draws in _parts(case, output, stored, distinct_only=True):
-        part = expand(output, stored, places)
-        allowed = expected.select(partial(expand, output, draws=draws))
+    for places, part, allowed in _parts(case, output, expected, *_distinct(case, output, stored)):
         values = decode(part)
         right = _is_right(part, values, allowed, poison_word)
         ranged = allowed.low < allowed.high
+        wide = int(np.count_nonzero(ranged))
         score.outputs += values.size
-        score.unjudged += int(np.count_nonzero(allowed.unjudged))
-        score.single_valued += values.size - int(np.count_nonzero(ranged))
+        score.single_valued += values.size - wide
+        score.unjudged += wide and int(np.count_nonzero(allowed.unjudged))
         if not right.all():
             _add_mismatches(score, output, places, values, allowed, ~right, holds_poison(part, poison_word))
-        elif ranged.any():
+        elif wide:
             score.worst_ratio = max(score.worst_ratio, allowed.worst_admitted_ratio(values, ranged))
     return score
 
 
 def verdicts(case: Case, output: Operand, expected: Expected, stored: Array, poison_word: int | None) -> Array:
     """Whether each element of `stored` is right."""
-    right = np.empty(stored.shape, bool)
-    for places, draws in _parts(case, output, stored):
-        part = expand(output, stored, places)
-        index = tuple(places.get(dim, slice(None)) for dim in output.dims)
-        right[index] = _is_right(part, decode(part), expected.select(partial(expand, output, draws=draws)), poison_word)
-    return right
+    lead = case.fill.op.batch_dims[:1]
+    right = [
+        _is_right(part, decode(part), allowed, poison_word)
+        for _, part, allowed in _parts(case, output, expected, {}, stored)
+    ]
+    return np.concatenate(right, output.dims.index(lead[0])) if lead else right[0]
 
 
 def _is_right(part: Array, values: Array, allowed: Expected, poison_word: int | None) -> Array:
@@ -87,33 +87,43 @@ def holds_poison(stored: Array, word: int | None) -> Array:
     return np.asarray(bits_of(stored) == int.from_bytes(word.to_bytes(2) * (stored.itemsize // 2)))
 
 
-def _parts(
-    case: Case, output: Operand, stored: Array, *, distinct_only: bool = False
-) -> Iterator[tuple[dict[str, Array], dict[str, Array]]]:
-    """Chunks of places along the first batch dimension, and the draws that go with them.
+def _distinct(case: Case, output: Operand, stored: Stored) -> tuple[dict[str, Array], Array]:
+    """The places that are left along each batch dimension, and what they hold.
 
-    A row whose bits are those of an earlier row with the same inputs shares that row's verdict, and is not distinct.
+    A line whose bits are those of an earlier line with the same inputs shares that line's verdict.
     """
+    places = {}
+    for dim in case.fill.op.batch_dims:
+        if len(case.draws[dim]) > case.fill.shape[dim]:
+            places[dim], left = stored.distinct(output.dims.index(dim), case.draws[dim])
+            stored = Stored(left)
+    return places, stored.array
+
+
+def _parts(
+    case: Case, output: Operand, expected: Expected, places: Mapping[str, Array], stored: Array
+) -> Iterator[tuple[dict[str, Array], Array, Expected]]:
+    """`stored` in chunks along the first batch dimension, each with its places and its intervals."""
     batch_dims = case.fill.op.batch_dims
     if not batch_dims:
-        yield {}, {}
+        yield {}, stored, expected
         return
-    lead = batch_dims[0]
-    draw = case.draws[lead]
-    step = max(1, _CHUNK_ELEMENTS * draw.size // max(stored.size, 1))
-    rows = np.arange(draw.size)
-    if distinct_only and draw.size > case.fill.shape[lead]:
-        _, firsts, entries = np.unique(draw, return_index=True, return_inverse=True)
-        bits = np.moveaxis(bits_of(stored), output.dims.index(lead), 0)
-        distinct = firsts[entries] == rows
-        for start in range(0, draw.size, step):
-            chunk = slice(start, start + step)
-            unlike = bits[chunk] != bits[firsts[entries[chunk]]]
-            distinct[chunk] |= unlike.reshape(len(unlike), -1).any(axis=1)
-        rows = rows[distinct]
+    lead, axis = batch_dims[0], output.dims.index(batch_dims[0])
+    rows = places.get(lead, np.arange(stored.shape[axis]))
+    draws = {dim: case.draws[dim][places.get(dim, slice(None))] for dim in batch_dims}
+    step = max(1, _CHUNK_ELEMENTS * rows.size // max(stored.size, 1))
     for start in range(0, rows.size, step):
-        chosen = rows[start : start + step]
-        yield {lead: chosen}, {**case.draws, lead: draw[chosen]}
+        chunk = slice(start, start + step)
+        allowed = _drawn_from(expected, output, {**draws, lead: draws[lead][chunk]})
+        yield {**places, lead: rows[chunk]}, stored[(slice(None),) * axis + (chunk,)], allowed
+
+
+def _drawn_from(expected: Expected, output: Operand, draws: Mapping[str, Array]) -> Expected:
+    """Most draws are a run of the pool's entries, which needs no copy."""
+    runs = {dim: slice(draw[0], draw[-1] + 1) for dim, draw in draws.items() if (draw[1:] == draw[:-1] + 1).all()}
+    expected = expected[tuple(runs.get(dim, slice(None)) for dim in output.dims)]
+    rest = {dim: draw for dim, draw in draws.items() if dim not in runs}
+    return expected.select(partial(expand, output, draws=rest)) if rest else expected
 
 
 def _add_mismatches(

@@ -88,7 +88,7 @@ def _wrong_outputs(
         if (result := trial.run(case, Conditions())) is None:
             return None
         for name in (name for name in names if name not in wrong):
-            score = judge(case, op.outputs[name], expected[name], result.outputs[name], None)
+            score = judge(case, op.outputs[name], expected[name], result.stored[name], None)
             if score.mismatches:
                 wrong[name] = describe(trial, case, next(iter(score.mismatches.values())))
         if len(wrong) == len(names):

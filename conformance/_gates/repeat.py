@@ -78,7 +78,7 @@ class _Repeats:
             return
         self.shapes.add(kernel.describe(shape))
         earlier, self._leftovers = self._leftovers, first.leftovers()
-        baseline = replace(first, outputs=first.copied_outputs(), buffers={}, scratch=[])
+        baseline = replace(first.kept(), buffers={}, scratch=[])
         del first
         cost = launch_cost(kernel, shape)
         for conditions in self._conditions(cost, served=shape in kernel.served):
@@ -95,7 +95,7 @@ class _Repeats:
         for turn in range(math.ceil(min(_MOST_CANCELLING_CASES, _CANCELLING_BUDGET / launch_cost(kernel, shape)))):
             case = one_case(kernel, shape, families.cancelling(kernel), self._trial.seed + turn)
             if first := self._run(case, Conditions()):
-                self._compare(case, replace(first, outputs=first.copied_outputs()), Conditions(reordered=True))
+                self._compare(case, first.kept(), Conditions(reordered=True))
 
     def _conditions(self, cost: float, *, served: bool) -> list[Conditions]:
         paged = self._trial.harness.device.info.has_unmapped_pages
@@ -115,7 +115,7 @@ class _Repeats:
 
     def _differences(self, result: Result | None, baseline: Result) -> dict[str, Difference]:
         found = (
-            (first_unequal(name, baseline.outputs[name], stored) for name, stored in result.outputs.items())
+            (first_unequal(name, baseline.stored[name], stored) for name, stored in result.stored.items())
             if result
             else ()
         )
@@ -126,7 +126,7 @@ class _Repeats:
         differences = self._differences(result, baseline)
         if result is None or not differences:
             return
-        changed = replace(result, outputs=result.copied_outputs())
+        changed = result.kept()
         trial = self._trial
         for name, difference in differences.items():
             if name in trial.failed_outputs or self._follows_alignment(case, name, baseline, changed, conditions):
@@ -217,9 +217,9 @@ def _difference_probe(trial: Trial, name: str, conditions: Conditions) -> Probe:
     turns = (Conditions(), replace(conditions, placement=Placement.GUARDED))
 
     def probe(case: Case) -> Failure | None:
-        first, then = (trial.harness.run(case.stored(), case.shape, turn).copied_outputs() for turn in turns)
-        difference = first_unequal(name, first[name], then[name])
-        return _failure(case, difference, first, then) if difference else None
+        first, then = (trial.harness.run(case.stored(), case.shape, turn).kept() for turn in turns)
+        difference = first_unequal(name, first.stored[name], then.stored[name])
+        return _failure(case, difference, first.outputs, then.outputs) if difference else None
 
     return probe
 

@@ -67,7 +67,7 @@ class _Replacement:
             return
         where = trial.kernel.describe(case.shape)
         try:
-            theirs = other.run(case.stored(), case.shape, Conditions()).outputs
+            theirs = other.run(case.stored(), case.shape, Conditions()).stored
         except Refused:
             return
         except KernelFaultError as fault:
@@ -75,7 +75,7 @@ class _Replacement:
             trial.note(fault, case.shape)
             return
         self.compared += 1
-        for name, ours in result.outputs.items():
+        for name, ours in result.stored.items():
             if difference := first_unequal(name, ours, theirs[name], any_nan=True):
                 summary = f"{name} does not have the bits of {other.kernel.name}"
                 line = f"at {where}, {difference.element} is {difference.ours} here and {difference.theirs} there"
@@ -105,7 +105,7 @@ def _check_case_in_layouts(trial: Trial, sweep: Sweep, case: Case) -> None:
         if result is None:
             continue
         mismatches = [each for score in sweep.score(case, result).values() for each in score.mismatches.values()]
-        outputs = result.copied_outputs() if mismatches else {}
+        outputs = result.kept().outputs if mismatches else {}
         for mismatch in mismatches:
             finding = describe(trial, case, mismatch)
             finding.reason, finding.summary = "layout", f"{mismatch.output} is wrong on {' and '.join(mix)} operands"

@@ -65,7 +65,7 @@ class Sweep:
     def score(self, case: Case, result: Result) -> dict[str, Score]:
         expected = self.expected(case.fill)
         return {
-            name: judge(case, output, expected[name], result.outputs[name], result.poison_words.get(name))
+            name: judge(case, output, expected[name], result.stored[name], result.poison_words.get(name))
             for name, output in case.fill.op.outputs.items()
         }
 
@@ -116,7 +116,7 @@ class Sweep:
         ]
         if fresh:
             # Explaining launches again, over the buffers that the outputs are views of.
-            result = replace(result, outputs=result.copied_outputs())
+            result = result.kept()
         for mismatch in fresh:
             if mismatch.output not in trial.failed_outputs:
                 name, finding = mismatch.output, describe(trial, case, mismatch)

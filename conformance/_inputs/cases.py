@@ -2,12 +2,36 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from kernelgate._inputs.fills import Fill
 from kernelgate.references._formats import Array
 from kernelgate.references._formula.op import Op, Operand, Shape
+
+
+@dataclass(frozen=True, eq=False)
+class Drawn:
+    """An input whose first axis is not expanded yet, so that a large one can be expanded on the device."""
+
+    pool: Array
+    draw: Array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.draw), *self.pool.shape[1:])
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.pool.dtype
+
+
+Input = Array | Drawn
+
+
+def as_array(given: Input) -> Array:
+    return given.pool.take(given.draw, axis=0) if isinstance(given, Drawn) else given
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,12 +47,12 @@ class Case:
         """A case that is its own fill."""
         return cls(Fill(op, shape, values), shape, {dim: np.arange(shape[dim]) for dim in op.batch_dims})
 
-    def stored(self) -> dict[str, Array]:
+    def stored(self) -> dict[str, Input]:
         """The inputs as the kernel gets them."""
-        return {name: self._expanded(name, pooled) for name, pooled in self.fill.stored.items()}
+        return {name: self._drawn(name, pooled) for name, pooled in self.fill.stored.items()}
 
     def values(self) -> dict[str, Array]:
-        return {name: self._expanded(name, pooled) for name, pooled in self.fill.values.items()}
+        return {name: as_array(self._drawn(name, pooled)) for name, pooled in self.fill.values.items()}
 
     def restricted(self, places: Mapping[str, Array]) -> "Case":
         """The same case with only some places along its batch dimensions."""
@@ -48,12 +72,15 @@ class Case:
                 found[name] = str(distinct.pop())
         return found
 
-    def _expanded(self, name: str, pooled: Array) -> Array:
-        op = self.fill.op
+    def _drawn(self, name: str, pooled: Array) -> Input:
+        op, draws = self.fill.op, dict(self.draws)
         if (table := op.indexes.get(name)) in self.draws:
             places = self._table_places(str(table))[np.maximum(pooled, 0).astype(np.intp)]
             pooled = np.where(pooled < 0, pooled, places).astype(pooled.dtype)
-        return expand(op.inputs[name], pooled, self.draws)
+        first = next(iter(op.inputs[name].dims), "")
+        outer = draws.pop(first) if first in draws and len(draws[first]) > len(pooled) else None
+        inner = expand(op.inputs[name], pooled, draws)
+        return inner if outer is None else Drawn(inner, outer)
 
     def _table_places(self, dim: str) -> Array:
         """A place in the real table for each entry of the pooled one, spread from its first to its last."""

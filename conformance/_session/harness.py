@@ -4,7 +4,7 @@ import contextlib
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -15,8 +15,10 @@ from kernelgate._declare.kernel import Kernel, NamedCall
 from kernelgate._declare.packing import packed_inputs
 from kernelgate._declare.parts import Refused
 from kernelgate._declare.reading import EVERY_OPERAND
+from kernelgate._inputs.cases import Drawn, Input
 from kernelgate._session.buffers import Buffers, Layout, Placed
 from kernelgate._session.status import Status
+from kernelgate._session.stored import Stored
 from kernelgate.references._formats import Array
 from kernelgate.references._formula.op import Shape
 from kernelgate.runners._device import Block, Device, Placement, Traced
@@ -47,16 +49,20 @@ class Conditions:
 
 @dataclass(frozen=True)
 class Result:
-    """The arrays may be views, which the next launch overwrites or unmaps."""
+    """The next launch may overwrite or unmap its outputs, unless it came from `kept`."""
 
-    outputs: dict[str, Array]
+    stored: dict[str, Stored]
     #: The 16-bit word that each output held before the launch, where it had a buffer to itself.
     poison_words: dict[str, int]
     buffers: dict[str, Placed]
     scratch: list[Placed]
 
-    def copied_outputs(self) -> dict[str, Array]:
-        return {name: output.copy() for name, output in self.outputs.items()}
+    @property
+    def outputs(self) -> dict[str, Array]:
+        return {name: each.array for name, each in self.stored.items()}
+
+    def kept(self) -> "Result":
+        return replace(self, stored={name: each.kept() for name, each in self.stored.items()})
 
     def leftovers(self) -> list[Array]:
         return [placed.buffer.contents().copy() for placed in self.scratch]
@@ -76,7 +82,7 @@ class Harness(ABC):
         self._launcher = NamedCall(kernel.launcher, kernel.op)
         self._buffers = Buffers(device)
 
-    def run(self, inputs: Mapping[str, Array], shape: Shape, conditions: Conditions) -> Result:
+    def run(self, inputs: Mapping[str, Input], shape: Shape, conditions: Conditions) -> Result:
         """Raises `KernelFaultError`, or `Refused` from the launcher."""
         common = self._common_arguments(shape)
         with user_code():
@@ -87,6 +93,7 @@ class Harness(ABC):
         def new_scratch(nbytes: int) -> Any:
             start = conditions.leftovers[len(scratch)] if len(scratch) < len(conditions.leftovers) else None
             scratch.append(self._place(f"scratch #{len(scratch) + 1}", (_size(nbytes),), _BYTE, start, conditions))
+            self.device.synchronize()
             return self._operand(scratch[-1].buffer.block, scratch[-1].layout)
 
         operands = {name: self._operand(placed[name].buffer.block, layout) for name, layout in layouts.items()}
@@ -100,7 +107,7 @@ class Harness(ABC):
         for name, each in buffers.items():
             each.check(writable=name in writable)
         return Result(
-            outputs={name: layouts[name].view(placed[name].buffer.contents()) for name in outputs} | returned,
+            stored={name: placed[name].stored(layouts[name]) for name in outputs} | returned,
             poison_words={name: placed[name].buffer.poison_word for name in outputs if name not in inplace},
             buffers=buffers,
             scratch=scratch,
@@ -143,7 +150,7 @@ class Harness(ABC):
     def _operand(self, block: Block, layout: Layout) -> Any: ...
 
     @abstractmethod
-    def _call(self, arguments: Mapping[str, Any], shape: Shape, conditions: Conditions) -> dict[str, Array]:
+    def _call(self, arguments: Mapping[str, Any], shape: Shape, conditions: Conditions) -> dict[str, Stored]:
         """Run the launcher to its end on the device, and return the outputs that have no buffer of ours."""
 
     @abstractmethod
@@ -171,11 +178,12 @@ class Harness(ABC):
     def _zeros(self, shape: Shape) -> dict[str, Array]:
         return {name: np.zeros(each.extents(shape), each.format.dtype) for name, each in self.kernel.op.inputs.items()}
 
-    def _wanted_arrays(self, packed: Mapping[str, Any]) -> dict[str, Array]:
+    def _wanted_arrays(self, packed: Mapping[str, Any]) -> dict[str, Input]:
         return {
             name: value
             for name, value in packed.items()
-            if isinstance(value, np.ndarray) and (self._launcher.wants(name) or name in self.kernel.inplace.values())
+            if isinstance(value, np.ndarray | Drawn)
+            and (self._launcher.wants(name) or name in self.kernel.inplace.values())
         }
 
     def _place_operands(
@@ -194,7 +202,7 @@ class Harness(ABC):
         return placed, layouts
 
     def _place(
-        self, name: str, extents: tuple[int, ...], dtype: np.dtype[Any], data: Array | None, conditions: Conditions
+        self, name: str, extents: tuple[int, ...], dtype: np.dtype[Any], data: Input | None, conditions: Conditions
     ) -> Placed:
         is_scratch = name.startswith("scratch #")
         taken = () if is_scratch else self.kernel.takes.get(name, self.kernel.takes.get(EVERY_OPERAND, ()))

@@ -13,8 +13,8 @@ from kernelgate._session.harness import Conditions, Harness, user_code
 from kernelgate._session.image import Launch, LauncherImage
 from kernelgate._session.reordering import Reordering
 from kernelgate._session.status import Status
+from kernelgate._session.stored import Stored
 from kernelgate.receipts._digest import sha256_of
-from kernelgate.references._formats import Array
 from kernelgate.references._formula.op import Shape
 from kernelgate.runners._compilers.sources import Source
 from kernelgate.runners._device import Block, Function, Image, ImageDevice, Operand, Pointer, Traced
@@ -109,7 +109,7 @@ class ImageHarness(Harness):
         offset = layout.offset * layout.dtype.itemsize
         return Operand(block, offset, shape=layout.shape, dtype=layout.dtype, strides=layout.strides)
 
-    def _call(self, arguments: Mapping[str, Any], shape: Shape, conditions: Conditions) -> dict[str, Array]:
+    def _call(self, arguments: Mapping[str, Any], shape: Shape, conditions: Conditions) -> dict[str, Stored]:
         self._is_reordered = conditions.reordered
         try:
             with user_code():

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from kernelgate._declare.kernel import Kernel
-from kernelgate._session.buffers import Layout
+from kernelgate._session.buffers import Layout, row_count
 from kernelgate._session.harness import Conditions, Harness, user_code
 from kernelgate._session.status import Status
+from kernelgate._session.stored import Stored, StoredRows
 from kernelgate.receipts._digest import sha256_of
-from kernelgate.references._formats import Array
 from kernelgate.references._formula.op import Shape
 from kernelgate.runners._device import Block, Traced
 from kernelgate.runners._devices import torch_pins, torch_streams
@@ -80,7 +80,7 @@ class TorchHarness(Harness):
             self._switches = switches()
             use_switches(outer)
 
-    def _call(self, arguments: Mapping[str, Any], shape: Shape, conditions: Conditions) -> dict[str, Array]:
+    def _call(self, arguments: Mapping[str, Any], shape: Shape, conditions: Conditions) -> dict[str, Stored]:
         outputs = self.kernel.op.outputs
         wanted = [name for name in outputs if not self._has_buffer(name) and name not in self.kernel.inplace]
         sizes = [math.prod(outputs[name].extents(shape)) * outputs[name].format.dtype.itemsize for name in wanted]
@@ -94,10 +94,14 @@ class TorchHarness(Harness):
         if missing := [name for name in wanted if named.get(name) is None]:
             how = "return it" if len(wanted) == 1 else f"return a dict of {', '.join(wanted)}"
             raise KernelFaultError("bad-output", f"the launcher must name {missing[0]} and fill it, or {how}")
-        return {
-            name: self.device.to_host(name, named[name], outputs[name].format.dtype, outputs[name].extents(shape))
-            for name in wanted
-        }
+        return {name: self._returned(name, named[name], shape) for name in wanted}
+
+    def _returned(self, name: str, tensor: object, shape: Shape) -> Stored:
+        output = self.kernel.op.outputs[name]
+        extents, dtype = output.extents(shape), output.format.dtype
+        count = row_count(extents, dtype.itemsize)
+        stored = StoredRows(self.device.returned(name, tensor, dtype, extents, count or 1), extents, dtype)
+        return stored if count else Stored(stored.array)
 
     def _launch(self, arguments: Mapping[str, Any], conditions: Conditions) -> Any:
         if conditions.stream is None:

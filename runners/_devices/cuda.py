@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import re
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,9 @@ from kernelgate.runners._device import (
     Resources,
 )
 from kernelgate.runners._devices.cuda_memory import CudaBlock, call
+from kernelgate.runners._devices.kernel_rows import KernelRows, RowKernels
 from kernelgate.runners._errors import KernelFaultError, UnavailableError
+from kernelgate.runners._rows import Rows
 
 _SHARED_BYTES_WITHOUT_OPT_IN = 48 * 1024
 _LOG_BYTES = 1 << 14
@@ -83,6 +86,13 @@ class CudaDevice(ImageDevice):
 
     def synchronize(self) -> None:
         call(driver.cuCtxSynchronize)
+
+    def rows(self, block: Block, count: int) -> Rows:
+        return KernelRows(self._row_kernels, block, count)
+
+    @cached_property
+    def _row_kernels(self) -> RowKernels:
+        return RowKernels(self, "rows.cu")
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")

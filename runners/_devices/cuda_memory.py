@@ -76,6 +76,9 @@ class CudaBlock(Block):
     def write(self, offset: int, data: Array) -> None:
         call(driver.cuMemcpyHtoD, self.address + offset, data.ctypes.data, data.size)
 
+    def fill_words(self, offset: int, count: int, word: int) -> None:
+        call(driver.cuMemsetD16Async, self.address + offset, word, count, 0)
+
     def read(self, offset: int, nbytes: int) -> Array:
         data = np.empty(nbytes, np.uint8)
         if nbytes:

@@ -4,6 +4,7 @@ import hashlib
 import operator
 import os
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +33,10 @@ from kernelgate.runners._device import (
     guard_bytes,
 )
 from kernelgate.runners._devices import pocl
+from kernelgate.runners._devices.kernel_rows import KernelRows, RowKernels
 from kernelgate.runners._errors import DeviceLostError, KernelFaultError, UnavailableError, install_command
 from kernelgate.runners._host_memory import HostBlock
+from kernelgate.runners._rows import Rows
 
 _NVIDIA = 0x10DE
 _MOST_GROUPS = 2**31 - 1
@@ -108,6 +111,15 @@ class OpenClDevice(ImageDevice):
     def synchronize(self) -> None:
         self._queue.finish()
 
+    def rows(self, block: Block, count: int) -> Rows | None:
+        if isinstance(block, HostBlock):
+            return block.rows(count)
+        return KernelRows(self._row_kernels, block, count) if isinstance(block, _DeviceBlock) else None
+
+    @cached_property
+    def _row_kernels(self) -> RowKernels:
+        return RowKernels(self, "rows.cl")
+
 
 class _MappedBlock(HostBlock):
     def __init__(self, queue: Any, nbytes: int, placement: Placement, alignment: int, recycled: Block | None) -> None:
@@ -163,6 +175,10 @@ class _DeviceBlock(Block):
     def write(self, offset: int, data: Array) -> None:
         cl.enqueue_copy(self._queue, self._allocation.whole, data, dst_offset=MOST_GUARD_BYTES + offset)
 
+    def fill_words(self, offset: int, count: int, word: int) -> None:
+        whole = self._allocation.whole
+        cl.enqueue_fill_buffer(self._queue, whole, np.uint16(word), MOST_GUARD_BYTES + offset, 2 * count)
+
     def read(self, offset: int, nbytes: int) -> Array:
         data = np.empty(nbytes, np.uint8)
         if nbytes:
@@ -191,6 +207,9 @@ class _SimulatedBlock(Block):
     def write(self, offset: int, data: Array) -> None:
         self._data[offset : offset + data.size] = data
         self._buffer = None
+
+    def fill_words(self, offset: int, count: int, word: int) -> None:
+        self.write(offset, np.full(count, word, np.uint16).view(np.uint8))
 
     def read(self, offset: int, nbytes: int) -> Array:
         if self._buffer is not None:

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from kernelgate.references._formats import Array
-from kernelgate.runners._device import Block, Device, DeviceInfo, Limits, Placement, guard_bytes
+from kernelgate.runners._device import Block, Device, DeviceInfo, Limits, Placement
+from kernelgate.runners._devices.torch_memory import TensorBlock, TensorRows, allocating, signed
 from kernelgate.runners._errors import DeviceLostError, KernelFaultError, UnavailableError
 from kernelgate.runners._host_memory import HostBlock
+from kernelgate.runners._rows import HostRows, Rows
 
 # ROCm builds call their devices "cuda" too.
 _KINDS = {"cpu": "cpu", "cuda": "cuda", "hip": "cuda", "xpu": "xpu", "metal": "mps"}
@@ -90,10 +91,13 @@ class TorchDevice(Device):
     def allocate(self, nbytes: int, placement: Placement, alignment: int, recycled: Block | None) -> Block:
         if self.info.has_unmapped_pages:
             return HostBlock(nbytes, placement, alignment, recycled)
-        try:
-            return _TensorBlock(nbytes, self.handle)
-        except torch.OutOfMemoryError:
-            raise MemoryError("the device is out of memory") from None
+        return TensorBlock(nbytes, self.handle)
+
+    def rows(self, block: Block, count: int) -> Rows:
+        if isinstance(block, HostBlock):
+            return block.rows(count)
+        assert isinstance(block, TensorBlock)
+        return TensorRows(block.part(0, block.nbytes).view(count, -1))
 
     def synchronize(self) -> None:
         try:
@@ -109,16 +113,17 @@ class TorchDevice(Device):
         size = dtype.itemsize
         whole = block.before + block.nbytes + block.after
         storage = (
-            block.storage if isinstance(block, _TensorBlock) else torch.from_numpy(block.read(-block.before, whole))
+            block.storage if isinstance(block, TensorBlock) else torch.from_numpy(block.read(-block.before, whole))
         )
         return storage.view(_torch_dtype(dtype)).as_strided(shape, strides, block.before // size + offset)
 
     def call(self, launch: Callable[[], Any]) -> Any:
         """Run to the end on the device, and give the errors of Triton and of the allocator their own reasons."""
+        # Our own copies are queued too, and a launcher may use any stream.
+        self.synchronize()
         try:
-            return launch()
-        except torch.OutOfMemoryError:
-            raise MemoryError("the device is out of memory") from None
+            with allocating():
+                return launch()
         except Exception as error:
             kinds = {kind.__name__ for kind in type(error).__mro__ if kind.__module__.startswith("triton")}
             if "OutOfResources" in kinds:
@@ -129,7 +134,8 @@ class TorchDevice(Device):
         finally:
             self.synchronize()
 
-    def to_host(self, name: str, tensor: object, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+    def returned(self, name: str, tensor: object, dtype: np.dtype[Any], shape: tuple[int, ...], count: int) -> Rows:
+        """A copy of an output that the launcher made itself, in `count` rows."""
         if not isinstance(tensor, torch.Tensor):
             raise KernelFaultError("bad-output", f"the launcher returns a {type(tensor).__name__} for {name}")
         if (tensor.dtype, tuple(tensor.shape), tensor.device.type) != (_torch_dtype(dtype), shape, self.handle.type):
@@ -138,30 +144,18 @@ class TorchDevice(Device):
             raise KernelFaultError(
                 "bad-output", f"the launcher returns {name} as {found}; it is declared as {declared}"
             )
-        dense = torch.empty(shape, dtype=tensor.dtype).copy_(tensor.detach())
-        return np.asarray(dense.reshape(-1).view(torch.uint8).numpy().view(dtype).reshape(shape))
+        with allocating():
+            dense = torch.empty(shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor.detach())
+        matrix = dense.reshape(-1).view(torch.uint8).view(count, dense.numel() * dtype.itemsize // count)
+        return HostRows(matrix.numpy()) if self.info.has_unmapped_pages else TensorRows(matrix)
 
     def poison_free_memory(self, sizes: Sequence[int], word: int) -> None:
         """The allocator tends to hand these blocks out next, which would else still hold the last right answer."""
-        signed = int(np.uint16(word).view(np.int16))
-        held = [torch.full(((size + 1) // 2,), signed, dtype=torch.int16, device=self.handle) for size in sizes]
+        # On a GPU, so may the copies that we made of it.
+        words = [(size + 1) // 2 for size in sizes] * (1 if self.info.has_unmapped_pages else 3)
+        with allocating():
+            held = [torch.full((count,), signed(word), dtype=torch.int16, device=self.handle) for count in words]
         held.clear()
-
-
-class _TensorBlock(Block):
-    def __init__(self, nbytes: int, device: torch.device) -> None:
-        self.nbytes = nbytes
-        self.before = guard_bytes(nbytes)
-        self.after = self.before + -nbytes % 16
-        self.storage = torch.empty(self.before + nbytes + self.after, dtype=torch.uint8, device=device)
-
-    def write(self, offset: int, data: Array) -> None:
-        start = self.before + offset
-        self.storage[start : start + data.size].copy_(torch.from_numpy(np.require(data, requirements="W")))
-
-    def read(self, offset: int, nbytes: int) -> Array:
-        start = self.before + offset
-        return np.asarray(self.storage[start : start + nbytes].cpu().numpy())
 
 
 def _torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:

@@ -1,0 +1,79 @@
+"""An output as a launch left it. A large one stays on its device until someone needs all of it."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from kernelgate.references._formats import Array, bits_of
+from kernelgate.runners._guarded import as_bytes, first_difference
+from kernelgate.runners._rows import Rows
+
+_CHUNK_ELEMENTS = 1 << 16
+
+
+class Stored:
+    """It is good until the next launch, unless it came from `kept`."""
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+        self.shape = array.shape
+
+    def kept(self) -> "Stored":
+        return Stored(self.array.copy())
+
+    def has_bytes_of(self, other: "Stored") -> bool:
+        return first_difference(as_bytes(self.array), as_bytes(other.array)) is None
+
+    def distinct(self, axis: int, draw: Array) -> tuple[Array, Array]:
+        """The places along an axis that are not a copy of the first one with the same draw, and what they hold."""
+        bits = np.moveaxis(bits_of(self.array), axis, 0)
+        step = max(1, _CHUNK_ELEMENTS * len(bits) // bits.size)
+
+        def unlike(firsts: Array) -> Array:
+            chunks = (bits[at : at + step] != bits[firsts[at : at + step]] for at in range(0, len(bits), step))
+            return np.concatenate([chunk.reshape(len(chunk), -1).any(axis=1) for chunk in chunks])
+
+        places = _distinct_places(draw, unlike)
+        return places, self.array if len(places) == len(draw) else self.array.take(places, axis)
+
+
+class StoredRows(Stored):
+    """`rows` are those of its first axis, or else one for all of it."""
+
+    def __init__(self, rows: Rows, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        self._rows = rows
+        self._dtype = dtype
+        self.shape = shape
+
+    @cached_property
+    def array(self) -> Array:  # type: ignore[override]
+        return self._rows.read().view(self._dtype).reshape(self.shape)
+
+    def kept(self) -> Stored:
+        try:
+            return StoredRows(self._rows.taken(np.arange(self._rows.count)), self.shape, self._dtype)
+        except MemoryError:
+            return super().kept()
+
+    def has_bytes_of(self, other: Stored) -> bool:
+        if isinstance(other, StoredRows) and type(other._rows) is type(self._rows):
+            return not self._rows.unlike(other._rows, np.arange(self._rows.count)).any()
+        return super().has_bytes_of(other)
+
+    def distinct(self, axis: int, draw: Array) -> tuple[Array, Array]:
+        rows = self._rows
+        if axis != 0 or rows.count != len(draw):
+            return super().distinct(axis, draw)
+        places = _distinct_places(draw, lambda firsts: rows.unlike(rows, firsts))
+        # A copy of most of them would cost more than judging some twice.
+        if 2 * len(places) > len(draw):
+            return np.arange(len(draw)), self.array
+        return places, rows.taken(places).read().view(self._dtype).reshape(-1, *self.shape[1:])
+
+
+def _distinct_places(draw: Array, unlike: Callable[[Array], Array]) -> Array:
+    _, starts, entries = np.unique(draw, return_index=True, return_inverse=True)
+    places, firsts = np.arange(len(draw)), starts[entries]
+    return places if len(starts) == len(draw) else places[(firsts == places) | unlike(firsts)]

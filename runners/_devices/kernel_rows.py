@@ -1,0 +1,91 @@
+"""Rows in the memory of a CUDA or OpenCL device, which two kernels of ours copy and compare."""
+
+from pathlib import Path
+
+import numpy as np
+
+from kernelgate.references._formats import Array
+from kernelgate.runners._arguments import bind
+from kernelgate.runners._compilers.cache import default_folder
+from kernelgate.runners._compilers.sources import Source
+from kernelgate.runners._device import Block, Function, Geometry, ImageDevice, Placement, Pointer
+from kernelgate.runners._guarded import as_bytes
+from kernelgate.runners._rows import Rows
+
+_PIECE_BYTES = 1 << 14
+_THREADS = 256
+_ALIGNMENT = 128
+
+
+class RowKernels:
+    def __init__(self, device: ImageDevice, file_name: str) -> None:
+        self._device = device
+        path = Path(__file__).resolve().with_name(file_name)
+        self._image = device.load(Source(path, (), path.parent), default_folder())
+        self._fill, self._compare = map(self._function, ("fill_rows", "compare_rows"))
+        self._kept: dict[str, Block] = {}
+
+    def allocate(self, nbytes: int, recycled: Block | None = None) -> Block:
+        return self._device.allocate(nbytes, Placement.GUARDED, _ALIGNMENT, recycled)
+
+    def fill(self, rows: "KernelRows", source: "KernelRows", index: Array) -> None:
+        self._launch(self._fill, rows, source, index)
+
+    def compare(self, rows: "KernelRows", other: "KernelRows", index: Array) -> Array:
+        marks = self._small("marks", np.zeros((rows.count, _pieces(rows), 2), np.uint8))
+        self._launch(self._compare, rows, other, index, Pointer(marks))
+        differs, is_compared = marks.read(0, marks.nbytes).reshape(rows.count, -1, 2).T
+        if not is_compared.all():
+            raise RuntimeError("the device did not run our comparison to its end")
+        return np.asarray(differs.any(axis=0))
+
+    def _function(self, name: str) -> Function:
+        function = self._image.function(name)
+        assert function is not None
+        return function
+
+    def _small(self, name: str, data: Array) -> Block:
+        block = self._kept[name] = self.allocate(data.nbytes, self._kept.get(name))
+        block.write(0, as_bytes(data))
+        return block
+
+    def _launch(self, function: Function, rows: "KernelRows", other: "KernelRows", index: Array, *more: object) -> None:
+        pointers = map(Pointer, (rows.block, other.block, self._small("index", index.astype(np.uint32))))
+        threads = min(_THREADS, function.resources.max_threads)
+        geometry = Geometry((rows.count * _pieces(rows), 1, 1), (threads, 1, 1), 0)
+        function.launch(*bind(function, geometry, [*pointers, rows.row_bytes, _pieces(rows), _PIECE_BYTES, *more]))
+        # The other side's memory may be freed next.
+        self._device.synchronize()
+
+
+class KernelRows(Rows):
+    def __init__(self, kernels: RowKernels, block: Block, count: int) -> None:
+        self._kernels = kernels
+        self.block = block
+        self.count, self.row_bytes = count, block.nbytes // count
+
+    def read(self) -> Array:
+        return self.block.read(0, self.block.nbytes).reshape(self.count, -1)
+
+    def holding(self, matrix: Array) -> "KernelRows":
+        rows = self._new(len(matrix))
+        rows.block.write(0, as_bytes(matrix))
+        return rows
+
+    def taken(self, index: Array) -> "KernelRows":
+        rows = self._new(len(index))
+        rows.fill(self, index)
+        return rows
+
+    def fill(self, source: "KernelRows", index: Array) -> None:
+        self._kernels.fill(self, source, index)
+
+    def unlike(self, other: "KernelRows", index: Array) -> Array:
+        return self._kernels.compare(self, other, index)
+
+    def _new(self, count: int) -> "KernelRows":
+        return KernelRows(self._kernels, self._kernels.allocate(count * self.row_bytes), count)
+
+
+def _pieces(rows: Rows) -> int:
+    return -(-rows.row_bytes // _PIECE_BYTES)

@@ -1,0 +1,91 @@
+"""Guarded blocks, and rows of bytes, in the memory of PyTorch's GPUs."""
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from kernelgate.references._formats import Array
+from kernelgate.runners._device import Block, guard_bytes
+from kernelgate.runners._rows import Rows
+
+# What a comparison may take for its temporaries.
+_CHUNK_BYTES = 1 << 28
+_WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
+
+
+@contextlib.contextmanager
+def allocating() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise MemoryError("the device is out of memory") from None
+
+
+def signed(word: int) -> int:
+    return int(np.uint16(word).view(np.int16))
+
+
+class TensorBlock(Block):
+    def __init__(self, nbytes: int, device: torch.device) -> None:
+        self.nbytes = nbytes
+        self.before = guard_bytes(nbytes)
+        self.after = self.before + -nbytes % 16
+        with allocating():
+            self.storage = torch.empty(self.before + nbytes + self.after, dtype=torch.uint8, device=device)
+
+    def part(self, offset: int, nbytes: int) -> torch.Tensor:
+        return self.storage[self.before + offset : self.before + offset + nbytes]
+
+    def write(self, offset: int, data: Array) -> None:
+        self.part(offset, data.size).copy_(_on_host(data))
+
+    def fill_words(self, offset: int, count: int, word: int) -> None:
+        self.part(offset, 2 * count).view(torch.int16).fill_(signed(word))
+
+    def read(self, offset: int, nbytes: int) -> Array:
+        return np.asarray(self.part(offset, nbytes).cpu().numpy())
+
+
+class TensorRows(Rows):
+    def __init__(self, matrix: torch.Tensor) -> None:
+        """`matrix` is dense. Its type does not matter."""
+        self._bytes = matrix.view(torch.uint8)
+        self.count, self.row_bytes = self._bytes.shape
+
+    def read(self) -> Array:
+        return np.asarray(self._bytes.cpu().numpy())
+
+    def holding(self, matrix: Array) -> "TensorRows":
+        with allocating():
+            return TensorRows(_on_host(matrix).to(self._bytes.device))
+
+    def taken(self, index: Array) -> "TensorRows":
+        with allocating():
+            return TensorRows(self._bytes.index_select(0, self._index(index)))
+
+    def fill(self, source: "TensorRows", index: Array) -> None:
+        ours, theirs = self._as_words(source)
+        torch.index_select(theirs, 0, self._index(index), out=ours)
+
+    def unlike(self, other: "TensorRows", index: Array) -> Array:
+        ours, theirs = self._as_words(other)
+        step = max(1, _CHUNK_BYTES // self.row_bytes)
+        with allocating():
+            chunks = zip(ours.split(step), self._index(index).split(step), strict=True)
+            unlike = [(rows != theirs.index_select(0, chosen)).any(dim=1) for rows, chosen in chunks]
+        return np.asarray(torch.cat(unlike).cpu().numpy())
+
+    def _index(self, index: Array) -> torch.Tensor:
+        return _on_host(index.astype(np.int64)).to(self._bytes.device)
+
+    def _as_words(self, other: "TensorRows") -> tuple[torch.Tensor, torch.Tensor]:
+        """Both sides in the widest integers that their sizes and places allow."""
+        sizes = self.row_bytes | self._bytes.storage_offset() | other._bytes.storage_offset()
+        word = _WORDS[min(8, sizes & -sizes)]
+        return self._bytes.view(word), other._bytes.view(word)
+
+
+def _on_host(array: Array) -> torch.Tensor:
+    return torch.from_numpy(np.require(array, requirements=["W", "C"]))
