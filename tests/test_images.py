@@ -281,6 +281,20 @@ def test_members_of_one_name_are_units_of_their_own():
     assert [code.unit for code in codes(one + one[8:], "a")] == ["a(k): fatbin 1", "a(k #2): fatbin 1"]
 
 
+@pytest.mark.parametrize("second", ["sm_80.cubin", "lz4.fatbin"])
+@pytest.mark.parametrize("first", ["sm_90a.cubin", "gfx90a.hsaco", "pvc.zebin", "unlinked.o"])
+def test_an_image_behind_an_elf_file_is_not_passed_over(first, second):
+    assert rows(data(first) + bytes(100)) == REPORTS[first]
+    with pytest.raises(ImageError, match=f"goes on at byte {len(data(first)) + 100}"):
+        rows(data(first) + bytes(100) + data(second))
+
+
+def test_only_a_host_file_may_have_other_data_behind_it():
+    assert rows(data("linked.so") + b"a signature") == REPORTS["linked.so"]
+    with pytest.raises(ImageError, match="goes on at byte"):
+        rows(data("sm_80.cubin") + b"\n" + data("sm_80.cubin"))
+
+
 def test_a_file_is_closed_with_its_last_image():
     gc.collect()
     before = len(os.listdir("/proc/self/fd"))

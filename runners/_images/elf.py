@@ -20,6 +20,7 @@ _SECTION = "<IIQ8xQQII16x"
 _SECTION_BYTES = struct.calcsize(_SECTION)
 _SYMBOL = "<IBBHQQ"
 _INDEX_IS_ELSEWHERE = 0xFFFF
+_ALLOCATED = 2
 _MAX_TABLE_BYTES = 64 << 20
 # Names may share their endings, so they can add up to more than their table, but not to many times more.
 _NAME_SHARING = 16
@@ -83,6 +84,13 @@ class Elf:
             if section.offset + section.size > self.span.size and section.is_stored:
                 self.contents(section)
         return sections
+
+    @property
+    def end(self) -> int:
+        """Where the last table or section ends. A vendor's own section takes room if it is not for memory."""
+        ends = [each.offset + each.size for each in self.sections[1:] if each.is_stored or not each.flags & _ALLOCATED]
+        start, segment_bytes, segments = self.span.fields(_SEGMENTS, 0, "the ELF header")
+        return max(self._table[0] + len(self.sections) * _SECTION_BYTES, start + segment_bytes * segments, *ends)
 
     @cached_property
     def symbols(self) -> list[Symbol]:

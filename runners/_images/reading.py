@@ -75,6 +75,7 @@ def _in_elf(image: Elf) -> Iterator[Code]:
     span = image.span
     # Reading the table also shows whether the file is whole.
     names = {section.name for section in image.sections}
+    _require_alone(image)
     if image.machine == cubin.MACHINE:
         yield Code("cuda", cubin.chip(image), "cubin", span.name, span.read)
     elif image.machine == hsaco.MACHINE:
@@ -96,6 +97,17 @@ def _in_elf(image: Elf) -> Iterator[Code]:
         for place, section in enumerate(sections):
             name = f"{span.name}: section {place + 1}" if place else span.name
             yield from readers[section.name](dataclasses.replace(image.contents(section), name=name))
+
+
+def _require_alone(image: Elf) -> None:
+    """`cat` joins fatbins and bundles, but not ELF files. A host file may carry other data, such as a signature."""
+    span = image.span
+    after = span.after_padding(image.end)
+    if after >= span.size:
+        return
+    is_image = image.machine in (cubin.MACHINE, hsaco.MACHINE) or zebin.is_zebin(image)
+    if is_image or _known(span.part(after, span.size - after, "the rest"), 0):
+        raise span.error(f"it goes on at byte {after}, past its ELF file's end; give each image a file of its own")
 
 
 def _in_archive(span: Span, depth: int) -> Iterator[Code]:
