@@ -90,6 +90,16 @@ def test_an_edited_header_is_compiled_again(project, include):
     assert outcomes == ["pass", "fail", "pass"]
 
 
+def test_a_header_that_only_the_compiler_finds_is_compiled_again(project):
+    project.write("sum.cl", "#include <start.h>\n" + SUM.replace("total = 0", "total = START"))
+    kernel = row_sum(more=f'options=["-DUNUSED -I{project.path}/include"]')
+    outcomes = []
+    for start in (0, 1):
+        project.write("include/start.h", f"#define START {start}")
+        outcomes.append(project.check(project.declare(kernel), 3)["outcome"])
+    assert outcomes == ["pass", "fail"]
+
+
 def test_a_damaged_cache_entry_costs_only_a_compilation(project, monkeypatch):
     monkeypatch.setenv("KERNELGATE_CACHE", str(project.path / "cache"))
     project.write("sum.cl", SUM)

@@ -26,9 +26,6 @@ from kernelgate.runners._images.reading import codes, usages
 
 _LOG_CHARACTERS = 4000
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(output|chip|source|options)\}")
-# Directives and options that lead a compiler to files in ways that `Source` does not follow.
-_OTHER_READ = re.compile(r"#\s*(embed|import)\b|\.incbin\b")
-_OTHER_SEARCH = re.compile(r"(^|\s)(@|--?(isystem|iquote|idirafter|imacros|include-path|include-dir|options-file))")
 _DEPENDENCY = re.compile(r"(?:\\.|[^\s\\])+")
 
 
@@ -164,9 +161,7 @@ class SourceJob(Job):
 
 def files_read(source: Source) -> list[Path] | None:
     """NVRTC and ocloc print no list, so this follows every #include, whatever the #if around it."""
-    if source.hides_headers or _OTHER_READ.search(source.code) or _OTHER_SEARCH.search(" ".join(source.plain_options)):
-        return None
-    return [source.path, *source.headers]
+    return None if source.hides_headers else [source.path, *source.headers]
 
 
 def find_nvcc() -> str:

@@ -17,6 +17,11 @@ _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*(?:["<]([^">\n]+)[">])?', re.
 _COMMENT = re.compile(r"/\*.*?\*/|//[^\n]*", re.DOTALL)
 _FOLDER_OPTION = re.compile(r"(?:-I|--include-path=)\s*(.*)")
 _PREFIX_OPTION = re.compile(r"(?:-include[ =]?|--pre-include=)\s*(.*)")
+# Directives and options that lead a compiler to files in ways that `headers` does not follow.
+_OTHER_READ = re.compile(r"#\s*(embed|import)\b|\.incbin\b")
+_OTHER_SEARCH = re.compile(
+    r"(^|\s)(@|--?(isystem|iquote|idirafter|imacros|include-path|include-dir|options-file))|\s-(I|include)"
+)
 _FAST_MATH = ("-use_fast_math", "-cl-fast-relaxed-math", "-cl-unsafe-math-optimizations")
 
 
@@ -76,10 +81,11 @@ class Source:
         """The source and its headers, without comments."""
         return _COMMENT.sub(" ", "\n".join([self.text, *map(decode, self.headers.values())]))
 
-    @property
+    @cached_property
     def hides_headers(self) -> bool:
-        """Whether a macro names a header, which only the compiler can then find."""
-        return "" in _INCLUDE.findall(self.code)
+        """Whether a macro, a directive or an option names a file that only the compiler can then find."""
+        in_code = "" in _INCLUDE.findall(self.code) or _OTHER_READ.search(self.code)
+        return bool(in_code or any(map(_OTHER_SEARCH.search, self.plain_options)))
 
     @cached_property
     def digest(self) -> str:
