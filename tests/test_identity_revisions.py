@@ -200,6 +200,13 @@ def test_a_command_must_give_code_for_every_served_chip(repository):
     assert identity("HEAD", "HEAD", "--all").outcomes == {"one::sm_80": "pass", "one::sm_90": "no-functions"}
 
 
+def test_a_named_chip_selects_the_images_for_its_targets_and_must_exist(repository):
+    repository.commit({"pyproject.toml": commanded("false {chip} {output}", "chips = ['gfx90a:xnack-', 'sm_90a']")})
+    for chip, target in (("sm_90", "sm_90a"), ("gfx90a", "gfx90a:xnack-")):
+        assert identity("HEAD", "HEAD", "--all", f"--chip={chip}").outcomes == {f"one::{target}": "build-failed"}
+    assert "there is no chip 'gxf90a'" in identity("HEAD", "HEAD", "--all", "--chip=sm_90,gxf90a").errors
+
+
 def test_a_missing_compiler_is_no_pass(repository, monkeypatch):
     monkeypatch.setenv("NVCC", "no-such-nvcc")
     copying(repository, "[[tool.kernelgate.identity.images]]\nsource = 'k.cu'\nchips = ['sm_80']")

@@ -13,7 +13,7 @@ from kernelgate._chips import find_chip, known_chips, served_chips
 from kernelgate._cli import limits_output
 from kernelgate._cli.collector import collector_paused
 from kernelgate._project import InputError, find_project
-from kernelgate.runners._chips.serving import by_number, loadable_ptx, no_code, serving
+from kernelgate.runners._chips.serving import bare_target, by_number, loadable_ptx, no_code, serving
 from kernelgate.runners._chips.survey import Question, Survey
 from kernelgate.runners._device import Triple
 from kernelgate.runners._images import names
@@ -65,9 +65,7 @@ def _question(arguments: argparse.Namespace) -> Question:
     known = known_chips(project)
     # The table shows targets, and whoever copies one means its chip.
     written = [name.strip() for option in arguments.chip for name in option.split(",")]
-    plain = [
-        name if name in known else re.sub(r"(?<=^sm_\d\d)a$|(?<=^sm_\d{3})[af]$|:.*", "", name) for name in written
-    ]
+    plain = [name if name in known else bare_target(name) for name in written]
     chips = list(dict.fromkeys(find_chip(name, known) for name in plain))
     question = Question(known, chips, arguments.kernel, arguments.threads, arguments.groups, arguments.shared)
     if question.is_launch and not chips and (served := served_chips(project)):

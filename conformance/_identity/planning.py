@@ -17,6 +17,7 @@ from kernelgate._identity.jobs import CommandJob, Job, NvccJob, SourceJob
 from kernelgate._identity.settings import Listed
 from kernelgate._project import InputError, Project
 from kernelgate._sealing import relative_name
+from kernelgate.runners._chips.serving import bare_target
 from kernelgate.runners._compilers.sources import Source
 
 _BACKENDS_OF_TARGETS = {r"sm_\d+[af]?": "cuda", r"gfx[\w:+-]+": "hip"}
@@ -60,7 +61,8 @@ def _expanded(image: Listed, project: Project) -> list[Listed]:
 def _jobs(image: Listed, project: Project, chosen: Sequence[str]) -> Iterator[Job]:
     names = image.chips or chosen or [chip.name for chip in served_chips(project)]
     if image.chips and chosen:
-        names = [name for name in image.chips if _family(name) in map(_family, chosen)]
+        wanted = {bare_target(_target(name, project)[0]) for name in chosen}
+        names = [name for name in image.chips if bare_target(name) in wanted]
     backend = _BACKENDS_OF_SOURCES.get(Path(image.source).suffix)
     named = [_target(name, project) for name in dict.fromkeys(names)]
     targets = [each for each in named if each[2] != "metal" and (image.chips or backend in (None, each[2]))]
@@ -78,10 +80,6 @@ def _jobs(image: Listed, project: Project, chosen: Sequence[str]) -> Iterator[Jo
             yield NvccJob(image.name, *target, project.root, image.source, image.options)
         else:
             yield SourceJob(image.name, *target, project.root, project.root / image.source, image.options)
-
-
-def _family(name: str) -> str:
-    return re.sub(r"^(sm_\d+)[af]$", r"\1", name)
 
 
 def _target(name: str, project: Project) -> Target:

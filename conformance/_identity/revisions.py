@@ -1,6 +1,5 @@
 """A side that is a git revision: what a change reaches in it, its builds, and their repetition."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from kernelgate._identity.comparison import Fault, Key, Side, compare_rows
 from kernelgate._identity.jobs import CommandJob, Job
 from kernelgate._identity.progress import Progress
 from kernelgate._identity.trees import Tree
+from kernelgate.runners._chips.serving import bare_target
 from kernelgate.runners._errors import KernelFaultError
 
 
@@ -128,10 +128,10 @@ def _faults(job: Job, built: Built) -> Iterator[tuple[Key, Fault]]:
         for key in [_key(job, chip) for chip in built.chips] or [(job.image, job.chip)]:
             yield key, Fault("no-functions", "it has no functions", job.backend)
     elif isinstance(job, CommandJob):
-        held = {re.split(r"(?<=sm_\d\d)[af]$|(?<=sm_\d\d\d)[af]$|:", chip)[0] for chip in built.chips}
+        held = {*built.chips, *map(bare_target, built.chips)}
         backends = {code.backend for code in built.chips.values()}
         for target, backend in job.served:
-            if (job.chip or backend in backends) and target not in held | set(built.chips):
+            if (job.chip or backend in backends) and target not in held:
                 summary = f"its command gives no code for {target}, only for {', '.join(built.chips)}"
                 yield (job.image, job.chip or target), Fault("no-functions", summary, backend)
 

@@ -7,6 +7,7 @@ from kernelgate.runners._chips.table import Chip, HipChip, XpuChip
 from kernelgate.runners._images.records import Code
 
 _SM = re.compile(r"sm_(\d+)(\d)([af]?)")
+_FEATURES = re.compile(r"(?<=^sm_\d\d)a$|(?<=^sm_\d{3})[af]$|:.*")
 # NVIDIA promises that a cubin runs on later chips of its generation only outside Tegra.
 _TEGRA = ("sm_53", "sm_62", "sm_72", "sm_87", "sm_101")
 
@@ -38,6 +39,11 @@ def no_code(codes: Iterable[Code], chip: Chip) -> str:
     return f"holds no code for {chip.name}; it has {', '.join(sorted(names, key=by_number)) or 'no GPU code'}"
 
 
+def bare_target(target: str) -> str:
+    """Without its features: sm_90 for sm_90a, and gfx90a for gfx90a:xnack-."""
+    return _FEATURES.sub("", target)
+
+
 def by_number(target: str) -> list[str]:
     """A sort key that puts sm_90 before sm_100."""
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"([0-9]+)", target)]
@@ -61,7 +67,7 @@ def _best(unit: list[Code], chip: Chip, *, machine_code: bool) -> list[Code]:
 def _rank(code: Code, chip: Chip) -> int:
     """Higher is nearer, and 0 does not load."""
     if isinstance(chip, HipChip | XpuChip):
-        target = code.chip.partition(":")[0]
+        target = bare_target(code.chip)
         return 2 if target == chip.target else int(target in chip.also_runs)
     built, wanted = _SM.fullmatch(code.chip), _SM.fullmatch(chip.target)
     if not (built and wanted):

@@ -102,7 +102,7 @@ class Survey:
 
     def _row(self, code: Code, usage: Usage, chip: Chip | None) -> Row:
         if chip is None:
-            return Row(_bare_target(code), code, usage, None, None)
+            return Row(serving.bare_target(code.chip), code, usage, None, None)
         # A large library has few distinct sets of resources.
         key = chip.name, _what_rules_read(usage)
         if key not in self._fits:
@@ -115,12 +115,8 @@ class Survey:
 
 def _own_chips(code: Code, known: Mapping[str, Chip]) -> Sequence[Chip | None]:
     """The chip that it was built for. Generic code was built for every chip that loads it."""
-    target = _bare_target(code)
+    target = serving.bare_target(code.chip)
     if target in known:
         return [chip for chip in [known[target]] if chip.backend == code.backend]
     exact = [chip for chip in known.values() if (chip.backend, chip.target) == (code.backend, target)]
     return exact or [chip for chip in known.values() if code.backend != "cuda" and serving.serving([code], chip)]
-
-
-def _bare_target(code: Code) -> str:
-    return code.chip.rstrip("af") if code.backend == "cuda" else code.chip.partition(":")[0]
