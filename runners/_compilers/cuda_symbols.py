@@ -1,13 +1,11 @@
 """Names and parameter types of functions in ready CUDA images, which have no source to ask."""
 
-import ctypes
-import ctypes.util
 import functools
 import re
 from typing import Any
 
 from kernelgate.runners._device import Parameter
-from kernelgate.runners._images import demangling
+from kernelgate.runners._images.demangling import demangled
 
 _CPP_KINDS = {
     "signed": r"(signed )?char|short|int|long( long)?",
@@ -19,18 +17,10 @@ _CPP_KINDS = {
 }
 
 
-def spelled(symbol: str) -> tuple[str, list[str] | None]:
-    """A symbol's C++ name and its parameters' types, or the symbol alone if it is not mangled."""
-    return _parts(symbol, _demangled(symbol))
-
-
 @functools.lru_cache(maxsize=1 << 16)
-def bounded_name(symbol: str) -> str:
-    """The name that `spelled` gives, or the symbol if that would take time or room without bound."""
-    return _parts(symbol, demangling.demangled(symbol))[0]
-
-
-def _parts(symbol: str, text: str) -> tuple[str, list[str] | None]:
+def spelled(symbol: str) -> tuple[str, tuple[str, ...] | None]:
+    """A symbol's C++ name and its parameters' types, or the symbol alone if it cannot be demangled."""
+    text = demangled(symbol)
     if not text.endswith(")"):
         return symbol, None
     depth, types, end = 0, [], len(text) - 1
@@ -41,11 +31,15 @@ def _parts(symbol: str, text: str) -> tuple[str, list[str] | None]:
             end = place
         if depth == 0:
             break
-    return text[:end].removeprefix("void "), [type for type in reversed(types) if type]
+    return text[:end].removeprefix("void "), tuple(filter(None, reversed(types)))
 
 
-def same_name(written: str, demangled: str) -> bool:
-    return _bare(written) == _bare(demangled)
+def bounded_name(symbol: str) -> str:
+    return spelled(symbol)[0]
+
+
+def same_name(written: str, name: str) -> bool:
+    return _bare(written) == _bare(name)
 
 
 def plain_name(name: str) -> str:
@@ -76,22 +70,3 @@ def parameters(symbol: str, sizes: list[int], ptx: str) -> list[Parameter]:
 def _ptx_kind(declaration: str) -> str:
     forms = (("pointer", r"\.ptr\b"), ("float", r"\.f(32|64)\b"), ("integer", r"\.[su]\d+\b"))
     return next((kind for kind, form in forms if re.search(form, declaration)), "bytes")
-
-
-@functools.cache
-def _demangled(symbol: str) -> str:
-    demangle = _demangler() if symbol.startswith("_Z") else None
-    if demangle is None:
-        return symbol
-    return bytes(demangle(symbol.encode(), None, None, None) or symbol.encode()).decode()
-
-
-@functools.cache
-def _demangler() -> Any:
-    """Finding the library starts a process, and an image may have many thousands of symbols."""
-    library = ctypes.util.find_library("stdc++")
-    if library is None:
-        return None
-    demangle = ctypes.CDLL(library)["__cxa_demangle"]
-    demangle.restype = ctypes.c_char_p
-    return demangle
