@@ -16,6 +16,7 @@ from pathlib import Path
 
 from kernelgate._cli.main import main as kernelgate_main
 from kernelgate._project import InputError
+from kernelgate._repository import commit_of
 from kernelgate.receipts._render.budget import fitting
 from kernelgate.receipts._render.escaping import code, fenced, for_log, one_line
 
@@ -103,19 +104,13 @@ def _is_trusted(receipt: Path) -> bool:
 
 def _fetched(revision: str) -> str:
     """The commit's id. A default checkout has one commit, and it is not this one."""
-
-    def commit_of(name: str) -> str:
-        return (
-            _git("rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}").stdout.decode().strip()
-        )
-
-    if commit := commit_of(revision):
-        return commit
+    with contextlib.suppress(InputError):
+        return commit_of(revision, Path.cwd())
     is_shallow = _git("rev-parse", "--is-shallow-repository").stdout.strip() == b"true"
     fetch = _git("fetch", "--no-tags", *["--depth=1"] * is_shallow, "--end-of-options", "origin", revision)
-    if fetch.returncode or not (commit := commit_of("FETCH_HEAD")):
+    if fetch.returncode:
         raise InputError(f"the base {revision} cannot be fetched: {fetch.stderr.decode(errors='replace').strip()}")
-    return commit
+    return commit_of("FETCH_HEAD", Path.cwd())
 
 
 def _diffs(committed: Sequence[str], base: str, folder: Path) -> Iterator[str]:

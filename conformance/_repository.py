@@ -42,6 +42,14 @@ def ignored(folder: Path, paths: Collection[Path]) -> set[Path]:
     return set(map(Path, _names(_git(folder, "check-ignore", "-z", "--stdin", given=listing)))) if paths else set()
 
 
+def git_state(folder: Path) -> dict[str, object] | None:
+    """As a receipt records it. None outside a repository, or before its first commit."""
+    head = _git(folder, "rev-parse", "HEAD")
+    if head.returncode or (status := _git(folder, "status", "--porcelain")).returncode:
+        return None
+    return {"commit": head.stdout.decode().strip(), "dirty": bool(status.stdout)}
+
+
 def commit_of(revision: str, folder: Path) -> str:
     if git_top(folder) is None:
         raise InputError(f"{revision}: {folder} is not in a git repository")

@@ -1,16 +1,15 @@
 """What the receipts of all our checkers have in common."""
 
-import subprocess
 import time
 from pathlib import Path
 from typing import Any
 
 import kernelgate
+from kernelgate._repository import git_state
 from kernelgate.receipts._digest import Json
 from kernelgate.receipts._privacy import Scrubber
 from kernelgate.receipts._statement import seal
 
-_GIT_SECONDS = 30
 _LISTS = ("devices", "not_run", "problems", "kernels", "checks", "controls")
 
 
@@ -21,7 +20,7 @@ def sealed_receipt(checker: str, root: Path, started: float, subjects: list[Json
         "tool": {"name": "kernelgate", "version": kernelgate.__version__},
         "started": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(started)),
         "seconds": round(time.time() - started, 1),
-        "git": _git_state(root),
+        "git": git_state(root),
         **fields,
         **{name: [] for name in _LISTS if name not in fields},
     }
@@ -36,15 +35,3 @@ def subject(name: str, digest: str, kind: str) -> Json:
 def relative_name(path: Path, root: Path) -> str:
     """As a receipt names a file."""
     return path.relative_to(root).as_posix() if path.is_relative_to(root) else f".../{path.name}"
-
-
-def _git_state(root: Path) -> Json | None:
-    def git(*arguments: str) -> str:
-        command = ["git", "--no-optional-locks", *arguments]
-        done = subprocess.run(command, cwd=root, capture_output=True, check=True, timeout=_GIT_SECONDS)
-        return done.stdout.decode(errors="replace")
-
-    try:
-        return {"commit": git("rev-parse", "HEAD").strip(), "dirty": bool(git("status", "--porcelain"))}
-    except (OSError, subprocess.SubprocessError):
-        return None
