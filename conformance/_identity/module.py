@@ -17,7 +17,6 @@ from kernelgate.runners._images.spans import Span
 SYMTAB, STRTAB, RELA, NOBITS, REL, DYNSYM, SYMTAB_SHNDX = 2, 3, 4, 8, 9, 11, 18
 WRITABLE, ALLOCATED, EXECUTABLE, INFO_IS_A_SECTION = 1, 2, 4, 0x40
 FUNCTION, _SECTION = 2, 3
-_FIRST_SPECIAL_SECTION, _INDEX_IS_ELSEWHERE = 0xFF00, 0xFFFF
 POINTER_BYTES, WIDEST_LOAD = 8, 16
 # AMD keeps kernels' descriptors among the constants.
 _DESCRIPTOR_ALIGNMENT = 64
@@ -38,36 +37,11 @@ class Piece(NamedTuple):
     node: Node
 
 
-class Tables(Elf):
-    """The columns and symbol tables that only a comparison needs."""
-
-    @cached_property
-    def placements(self) -> list[tuple[int, ...]]:
-        """Each section's address and alignment."""
-        table = self.span.part(self._table[0], 64 * len(self.sections), "the section table")
-        return self._rows(table, "<16xQ24xQ8x")
-
-    def symbols_in(self, index: int) -> list[Symbol]:
-        """A section of -1 stands for an absolute or common symbol."""
-        table = self.sections[index]
-        entries = self._rows(self.contents(table), "<IBBHQQ")
-        extended = [each for each in self.sections if each.type == SYMTAB_SHNDX and each.link == index]
-        elsewhere = self._rows(self.contents(extended[0]), "<I") if extended else []
-        symbols: list[Symbol] = []
-        for name, (_, info, other, section, value, size) in zip(
-            self._names(self.sections[table.link], entries), entries, strict=True
-        ):
-            if section >= _FIRST_SPECIAL_SECTION:
-                section = elsewhere[len(symbols)][0] if section == _INDEX_IS_ELSEWHERE else -1
-            symbols.append(Symbol(name, info, other, section, value, size))
-        return symbols
-
-
 class Module:
     """A vendor's reader takes the sections that it knows. Whatever is left is compared as it stands."""
 
     def __init__(self, data: bytes, origin: str, flags_mask: int = -1) -> None:
-        self.elf = Tables(Span.of(data, origin))
+        self.elf = Elf(Span.of(data, origin))
         self.sections = self.elf.sections
         self.rest = Node(REST, "constant")
         self.rest.add(

@@ -19,12 +19,13 @@ _SEGMENTS = "<32xQ14xHH"
 _SECTION = "<IIQ8xQQII16x"
 _SECTION_BYTES = struct.calcsize(_SECTION)
 _SYMBOL = "<IBBHQQ"
-_INDEX_IS_ELSEWHERE = 0xFFFF
+_FIRST_SPECIAL_SECTION, _INDEX_IS_ELSEWHERE = 0xFF00, 0xFFFF
 _ALLOCATED = 2
 _MAX_TABLE_BYTES = 64 << 20
 # Names may share their endings, so they can add up to more than their table, but not to many times more.
 _NAME_SHARING = 16
 _NOBITS, _NOTE, _SYMTAB = (ENUM_SH_TYPE_BASE[f"SHT_{name}"] for name in ("NOBITS", "NOTE", "SYMTAB"))
+_SYMTAB_SHNDX = ENUM_SH_TYPE_BASE["SHT_SYMTAB_SHNDX"]
 
 
 class Section(NamedTuple):
@@ -94,12 +95,30 @@ class Elf:
 
     @cached_property
     def symbols(self) -> list[Symbol]:
-        table = next((section for section in self.sections if section.type == _SYMTAB), None)
-        if table is None or table.link >= len(self.sections):
+        index = next((index for index, section in enumerate(self.sections) if section.type == _SYMTAB), None)
+        if index is None or self.sections[index].link >= len(self.sections):
             raise self.span.error("it has no symbol table")
+        return self.symbols_in(index)
+
+    def symbols_in(self, index: int) -> list[Symbol]:
+        """A section of -1 stands for an absolute or common symbol."""
+        table = self.sections[index]
         rows = self._rows(self.contents(table), _SYMBOL)
         names = self._names(self.sections[table.link], rows)
-        return [Symbol(name, *row[1:]) for name, row in zip(names, rows, strict=True)]
+        symbols = [Symbol(name, *row[1:]) for name, row in zip(names, rows, strict=True)]
+        extended = [each for each in self.sections if each.type == _SYMTAB_SHNDX and each.link == index]
+        elsewhere = self._rows(self.contents(extended[0]), "<I") if extended else []
+        for place, symbol in enumerate(symbols):
+            if symbol.section >= _FIRST_SPECIAL_SECTION:
+                section = elsewhere[place][0] if symbol.section == _INDEX_IS_ELSEWHERE else -1
+                symbols[place] = symbol._replace(section=section)
+        return symbols
+
+    @cached_property
+    def placements(self) -> list[tuple[int, ...]]:
+        """Each section's address and alignment."""
+        table = self.span.part(self._table[0], _SECTION_BYTES * len(self.sections), "the section table")
+        return self._rows(table, "<16xQ24xQ8x")
 
     def contents(self, section: Section) -> Span:
         return self.span.part(section.offset, section.size, section.name[:100] or "a section")
