@@ -102,8 +102,8 @@ def _everything(module: Module, address: int) -> Node:
 def _read_kernels(module: Module) -> None:
     nodes = {node.symbol: node for node in module.nodes}
     addresses = {symbol.name: symbol.value for symbol in module.symbols}
-    for table in hsaco._metadata(module.elf):
-        common = dict(table._values)
+    for table in hsaco.metadata(module.elf):
+        common = dict(table.values)
         kernels, formats = common.pop("amdhsa.kernels"), common.pop("amdhsa.printf", None)
         module.rest.add("metadata", _text(common))
         for kernel in kernels:

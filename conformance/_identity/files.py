@@ -10,8 +10,7 @@ from kernelgate._identity.comparison import Side
 from kernelgate._identity.digests import Digester
 from kernelgate._identity.progress import Progress
 from kernelgate._project import InputError
-from kernelgate.runners._images import reading
-from kernelgate.runners._images.records import ImageError
+from kernelgate.runners._images.records import ImageError, UnknownFormatError
 
 # In a folder, a file with one of these names must be an image. Any other is one if it holds GPU code.
 IMAGE_SUFFIXES = (".cubin", ".fatbin", ".ptx", ".hsaco", ".co", ".hipfb", ".zebin", ".spv")
@@ -44,7 +43,7 @@ def read_folder(folder: Path, digester: Digester, progress: Progress) -> Side:
         try:
             chips = digester.digests(path, str(path)) if expected or path.is_file() else {}
         except ImageError as error:
-            if expected or not str(error).endswith((reading._FORMATS, ": it is empty")):
+            if expected or not isinstance(error, UnknownFormatError):
                 raise InputError(str(error)) from None
             chips = {}
         name = path.relative_to(folder).as_posix()

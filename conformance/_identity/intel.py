@@ -37,10 +37,10 @@ def read_zebin(data: bytes, origin: str) -> Graph:
     for index, section in list(module.pending.items()):
         if section.name.startswith(_NOT_LOADED):
             module.ignore(index)
-        elif section.type == zebin._ZE_INFO and not info:
-            info = zebin._parse(module.elf.contents(section))
+        elif section.type == zebin.ZE_INFO and not info:
+            info = zebin.parse_info(module.elf.contents(section))
             module.ignore(index)
-    names = {kernel["name"] for kernel in info.get("kernels", ())} - {zebin._NOT_A_KERNEL}
+    names = {kernel["name"] for kernel in info.get("kernels", ())} - {zebin.NOT_A_KERNEL}
     for index, section in list(module.pending.items()):
         if section.name.startswith(".text."):
             name = section.name.removeprefix(".text.")

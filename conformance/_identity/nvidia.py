@@ -39,7 +39,6 @@ _PARAMETER_BANK, _EXTERNS, _COMMAND_LINE = 0x0A, 0x0F, 0x5A
 _OF_A_SYMBOL = (0x11, 0x12, 0x23, 0x2F)
 # The call graph has four lists, each after its marker. These two pair functions, and the others give prototypes.
 _CALLS, _MAY_CALL = -1, -4
-_FIRST_RESERVING, _RESERVED_SHARED_BYTES = 90, 1024
 
 
 def read_cubin(data: bytes, origin: str) -> Graph:
@@ -59,7 +58,7 @@ def read_cubin(data: bytes, origin: str) -> Graph:
     module.relocate((REL, RELA, _MERCURY_RELA))
     # Before linking, relocations name every constant.
     if banks and not module.elf.is_relocatable:
-        link_banks(module, texts, banks, cubin._number(module.elf))
+        link_banks(module, texts, banks, cubin.sm_number(module.elf))
     return module.graph()
 
 
@@ -130,8 +129,8 @@ def _read_own_section(module: Module, index: int, section: Section) -> None:
         return
     del module.pending[index]
     # A kernel without shared memory lists the driver's own part or not, as its neighbours have it.
-    reserves = role == ".nv.shared." and not module.elf.is_relocatable and cubin._number(module.elf) >= _FIRST_RESERVING
-    if section.size not in (0, _RESERVED_SHARED_BYTES * reserves):
+    reserves = role == ".nv.shared." and cubin.reserves_shared(module.elf)
+    if section.size not in (0, cubin.RESERVED_SHARED_BYTES * reserves):
         node.add("shared memory" if "shared" in role else "data", role, section.size)
     if (alignment := module.elf.placements[index][1]) > WIDEST_LOAD:
         node.add("shared memory" if "shared" in role else "data", role, "alignment", alignment)
@@ -139,7 +138,7 @@ def _read_own_section(module: Module, index: int, section: Section) -> None:
 
 def _read_attributes(module: Module, index: int, node: Node) -> None:
     parts = node.parts
-    for attribute, payload in cubin._records(module.elf, module.take(index)):
+    for attribute, payload in cubin.info_records(module.elf, module.take(index)):
         if attribute == _COMMAND_LINE and module.sections[index].type == _MERCURY_INFO:
             continue
         if attribute == _PARAMETER_BANK:
@@ -156,7 +155,7 @@ def _read_common_attributes(module: Module, index: int) -> None:
     section = module.sections[index]
     symbols = module.table(section.link)
     found = []
-    for attribute, payload in cubin._records(module.elf, module.take(index)):
+    for attribute, payload in cubin.info_records(module.elf, module.take(index)):
         node, offset = module.rest, 0
         if attribute in _OF_A_SYMBOL:
             symbol = symbols[int.from_bytes(payload[:4], "little")]

@@ -35,7 +35,7 @@ def specimen(backend: str) -> Sample:
 
 def _metadata(backend: str) -> tuple[int, int, bytes]:
     if backend == "xpu":
-        return zebin._ZE_INFO, 0, f"kernels:\n  - name: {_NAME}\n".encode()
+        return zebin.ZE_INFO, 0, f"kernels:\n  - name: {_NAME}\n".encode()
     # In MessagePack, a table with an empty list of kernels.
     note = b"\x81\xaeamdhsa.kernels\x90"
     return 7, 0, struct.pack("<III8s20s", 7, len(note), 32, b"AMDGPU", note)

@@ -22,7 +22,7 @@ _MAX_THREADS, _REQUIRED_THREADS, _FRAME, _STACK = 0x05, 0x10, 0x11, 0x12
 _PARAMETER, _REGISTERS, _CLUSTER, _LARGE_PARAMETER, _BARRIERS = 0x17, 0x2F, 0x3D, 0x45, 0x4C
 _UNKNOWN_STACK = 0xFFFFFFFF
 # From sm_90 on, a linked kernel's shared section starts with the driver's own part.
-_FIRST_RESERVING, _RESERVED_SHARED_BYTES = 90, 1024
+_FIRST_RESERVING, RESERVED_SHARED_BYTES = 90, 1024
 
 
 def chip(elf: Elf) -> str:
@@ -30,9 +30,9 @@ def chip(elf: Elf) -> str:
         specific = bool(elf.flags & _OLD_SPECIFIC_FLAG)
     else:
         sections = [section for section in elf.sections if section.name == ".nv.compat"]
-        records = [record for data in elf.read_all(sections) for record in _records(elf, data)]
+        records = [record for data in elf.read_all(sections) for record in info_records(elf, data)]
         specific = bool(elf.flags & _NEW_SPECIFIC_FLAG) or (_SPECIFIC_TARGET, b"\1\0") in records
-    return f"sm_{_number(elf)}{'a' * specific}"
+    return f"sm_{sm_number(elf)}{'a' * specific}"
 
 
 def usages(elf: Elf) -> list[Usage]:
@@ -42,8 +42,12 @@ def usages(elf: Elf) -> list[Usage]:
         raise elf.span.error("it is corrupt: a record has the wrong size, or points outside its table") from None
 
 
-def _number(elf: Elf) -> int:
+def sm_number(elf: Elf) -> int:
     return elf.flags >> (8 if elf.abi_version >= _NEW_ABI else 0) & 0xFF
+
+
+def reserves_shared(elf: Elf) -> bool:
+    return sm_number(elf) >= _FIRST_RESERVING and not elf.is_relocatable
 
 
 def _usages(elf: Elf) -> Iterator[Usage]:
@@ -51,11 +55,11 @@ def _usages(elf: Elf) -> Iterator[Usage]:
     infos = [section for section in sections.values() if section.name.startswith(".nv.info")]
     info = {section.name: data for section, data in zip(infos, elf.read_all(infos), strict=True)}
     by_symbol: dict[tuple[int, int], int] = {}
-    for attribute, payload in _records(elf, info.get(".nv.info", b"")):
+    for attribute, payload in info_records(elf, info.get(".nv.info", b"")):
         if attribute in (_REGISTERS, _FRAME, _STACK):
             index, value = struct.unpack("<II", payload)
             by_symbol[attribute, index] = value
-    reserves = _number(elf) >= _FIRST_RESERVING and not elf.is_relocatable
+    reserves = reserves_shared(elf)
     for index, symbol in enumerate(elf.symbols):
         # A device function has a text section too.
         if not (symbol.info & 0xF == _FUNCTION and symbol.other & _ENTRY and symbol.section):
@@ -67,12 +71,12 @@ def _usages(elf: Elf) -> Iterator[Usage]:
         registers = by_symbol.get((_REGISTERS, index), text.info >> 24)
         if not registers:
             raise elf.span.error(f"it is corrupt: the kernel {name[:200]} has no register count")
-        records = list(_records(elf, own))
+        records = list(info_records(elf, own))
         attributes = dict(records)
         stack = by_symbol.get((_STACK, index), _UNKNOWN_STACK)
         bound = _triple(attributes.get(_MAX_THREADS))
         shared, local = (_size(sections.get(f".nv.{space}.{name}")) for space in ("shared", "local"))
-        reserved = _RESERVED_SHARED_BYTES if reserves and shared >= _RESERVED_SHARED_BYTES else 0
+        reserved = RESERVED_SHARED_BYTES if reserves and shared >= RESERVED_SHARED_BYTES else 0
         yield Usage(
             name,
             registers=registers,
@@ -89,7 +93,7 @@ def _usages(elf: Elf) -> Iterator[Usage]:
         )
 
 
-def _records(elf: Elf, data: bytes) -> Iterator[tuple[int, bytes]]:
+def info_records(elf: Elf, data: bytes) -> Iterator[tuple[int, bytes]]:
     """Each attribute with its payload, or with the two bytes of a small value."""
     offset, end = 0, len(data)
     while offset < end:

@@ -15,16 +15,16 @@ _VERSION_3_CHIPS = {0x2C: "gfx900", 0x2F: "gfx906", 0x30: "gfx908", 0x36: "gfx10
 
 
 def chip(elf: Elf) -> str:
-    target = TARGET.search(_metadata(elf)[0].text("amdhsa.target", ""))
+    target = TARGET.search(metadata(elf)[0].text("amdhsa.target", ""))
     number = elf.flags & 0xFF
     return target[0] if target else _VERSION_3_CHIPS.get(number, f"amdgcn-{number:#x}")
 
 
 def usages(elf: Elf) -> list[Usage]:
-    return [_usage(kernel) for table in _metadata(elf) for kernel in table.tables("amdhsa.kernels")]
+    return [_usage(kernel) for table in metadata(elf) for kernel in table.tables("amdhsa.kernels")]
 
 
-def _metadata(elf: Elf) -> list[Table]:
+def metadata(elf: Elf) -> list[Table]:
     """Objects that were linked together keep a note each."""
     import msgpack
 

@@ -15,27 +15,27 @@ class Table:
     def __init__(self, value: Any, image: Span) -> None:
         if not isinstance(value, dict):
             raise image.error("its metadata is corrupt: an entry is not a table")
-        self._values = value
+        self.values = value
         self._image = image
 
     def __contains__(self, key: str) -> bool:
-        return key in self._values
+        return key in self.values
 
     def table(self, key: str) -> "Table":
-        return Table(self._values.get(key) or {}, self._image)
+        return Table(self.values.get(key) or {}, self._image)
 
     def tables(self, key: str) -> list["Table"]:
-        return [Table(value, self._image) for value in self._typed(key, self._values.get(key) or [], list)]
+        return [Table(value, self._image) for value in self._typed(key, self.values.get(key) or [], list)]
 
     def text(self, key: str, default: str | None = None) -> str:
-        return str(self._typed(key, self._values.get(key, default), str))
+        return str(self._typed(key, self.values.get(key, default), str))
 
     def number(self, key: str, default: int | None = None, least: int = 0) -> int:
-        return self._number(key, self._values.get(key, default), least)
+        return self._number(key, self.values.get(key, default), least)
 
     def triple(self, key: str) -> Triple | None:
         """None if it is absent or all zeros."""
-        sizes = [self._number(key, size, 0) for size in self._typed(key, self._values.get(key, [0, 0, 0]), list)]
+        sizes = [self._number(key, size, 0) for size in self._typed(key, self.values.get(key, [0, 0, 0]), list)]
         if len(sizes) != 3:
             raise self._image.error(f"its metadata is corrupt: {key} does not have three sizes")
         return (sizes[0], sizes[1], sizes[2]) if any(sizes) else None

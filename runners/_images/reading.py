@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kernelgate.runners._images import archive, bundle, cubin, elf, fatbin, hsaco, zebin
 from kernelgate.runners._images.elf import Elf
-from kernelgate.runners._images.records import Code, Usage
+from kernelgate.runners._images.records import Code, UnknownFormatError, Usage
 from kernelgate.runners._images.spans import Span
 
 _FORMATS = "a cubin, fatbin, PTX, AMD code object, offload bundle or zebin, nor an ELF file or archive"
@@ -25,7 +25,7 @@ def codes(source: Path | bytes, name: str | None = None) -> Iterator[Code]:
     span = Span.open(source, name or str(source)) if isinstance(source, Path) else Span.of(source, name or "the image")
     found = _known(span, 0) or _text(span)
     if found is None:
-        raise span.error(f"it is not {_FORMATS}" if span.size else "it is empty")
+        raise UnknownFormatError(f"{span.name}: it is {f'not {_FORMATS}' if span.size else 'empty'}")
     return found
 
 

@@ -13,6 +13,10 @@ class ImageError(Exception):
     """A file is not an image, is cut or corrupt, or passes a limit. The message names it and the cause."""
 
 
+class UnknownFormatError(ImageError):
+    """A file is empty, or of no format that holds images."""
+
+
 @dataclass(frozen=True)
 class Code:
     """One image for one chip. Nothing is read or unpacked before `read()`, which keeps nothing.

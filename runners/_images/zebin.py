@@ -9,7 +9,7 @@ from kernelgate.runners._images.records import Usage
 from kernelgate.runners._images.spans import Span
 
 MACHINE = 205
-_ZE_INFO = 0xFF000011
+ZE_INFO = 0xFF000011
 _FAMILY_NOTE, _VERSION_NOTE = 1, 6
 _FAMILIES = {1270: "dg2", 1271: "pvc", 1272: "mtl", 1273: "arl", 1274: "bmg", 1275: "lnl", 1300: "ptl"}
 _VERSIONS = {(12, 55): "dg2", (12, 56): "dg2", (12, 57): "dg2", (12, 60): "pvc", (12, 61): "pvc"} | {
@@ -18,13 +18,13 @@ _VERSIONS = {(12, 55): "dg2", (12, 56): "dg2", (12, 57): "dg2", (12, 60): "pvc",
 }
 _SPILL_KEYS = ("spill_size", "private_size", "spill_mem_size", "private_mem_size")
 # The compiler lists this stand-in for a program's functions among the kernels.
-_NOT_A_KERNEL = "Intel_Symbol_Table_Void_Program"
+NOT_A_KERNEL = "Intel_Symbol_Table_Void_Program"
 _POINTER_BYTES = 8
 _MAX_NESTING = 32
 
 
 def is_zebin(elf: Elf) -> bool:
-    return elf.machine == MACHINE or any(section.type == _ZE_INFO for section in elf.sections)
+    return elf.machine == MACHINE or any(section.type == ZE_INFO for section in elf.sections)
 
 
 def chip(elf: Elf) -> str:
@@ -40,14 +40,14 @@ def chip(elf: Elf) -> str:
 
 
 def usages(elf: Elf) -> list[Usage]:
-    section = next((section for section in elf.sections if section.type == _ZE_INFO), None)
+    section = next((section for section in elf.sections if section.type == ZE_INFO), None)
     if section is None:
         raise elf.span.error("it has no .ze_info section")
     if section.size > MAX_METADATA_BYTES:
         raise elf.span.error(f"its metadata is past the limit of {MAX_METADATA_BYTES >> 20} MiB")
-    info = Table(_parse(elf.contents(section)), elf.span)
+    info = Table(parse_info(elf.contents(section)), elf.span)
     declared = {entry.text("name"): entry.tables("args_info") for entry in info.tables("kernels_misc_info")}
-    kernels = [kernel for kernel in info.tables("kernels") if kernel.text("name") != _NOT_A_KERNEL]
+    kernels = [kernel for kernel in info.tables("kernels") if kernel.text("name") != NOT_A_KERNEL]
     return [_usage(kernel, declared.pop(kernel.text("name"), [])) for kernel in kernels]
 
 
@@ -93,7 +93,7 @@ def _parameters(payload: list[Table], declared: list[Table]) -> tuple[Parameter,
     return tuple(parameters)
 
 
-def _parse(span: Span) -> Any:
+def parse_info(span: Span) -> Any:
     """YAML as lists, tables and text. A loader would recurse without a limit, and read a kernel named `on` as True."""
     import yaml
 
