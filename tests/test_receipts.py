@@ -15,7 +15,7 @@ from kernelgate.receipts import _statement
 from kernelgate.receipts._canonical import canonical
 from kernelgate.receipts._files import write_atomically
 from kernelgate.receipts._privacy import Scrubber
-from kernelgate.receipts._table import render_table
+from kernelgate.receipts._render.table import render_table
 from kernelgate.receipts._verify import damage
 
 ROOT = Path(__file__).parents[1]

@@ -14,8 +14,8 @@ from kernelgate._plugin.recorder import RESULT
 from kernelgate._session.ledger import Ledger, state_folder
 from kernelgate.receipts import _statement
 from kernelgate.receipts._files import can_write
+from kernelgate.receipts._render.table import render_table
 from kernelgate.receipts._summary import summary_lines
-from kernelgate.receipts._table import render_table
 from kernelgate.receipts._verdict import SKIPPED_WHOLE, objections
 from kernelgate.references._errors import DeclarationError, require_known
 from kernelgate.runners._backends import BACKENDS

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from kernelgate.receipts._render.chips import Chip
 from kernelgate.receipts._render.escaping import for_log, one_line
 from kernelgate.receipts._render.report import Report, overall, tally
-from kernelgate.receipts._table import render_table
+from kernelgate.receipts._render.table import render_table
 
 _COLOURS = {"pass": 32, "incomplete": 33}
 _RED = 31
