@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import functools
-import hashlib
 import math
 import sys
 import time
@@ -115,10 +114,7 @@ def _failure(check: Check, controls: Sequence[Control]) -> list[str]:
 
 
 def _subject(dump: Dump) -> Json:
-    digest = hashlib.sha256()
-    for piece in dump.pieces(0, dump.size):
-        digest.update(piece)
-    return subject(name_in_receipt(Path(dump.name)), digest.hexdigest(), "dump")
+    return subject(name_in_receipt(Path(dump.name)), dump.sha256(0, dump.size), "dump")
 
 
 def _selection(rule: str, options: Options) -> Json:

@@ -37,12 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print JSON in place of the table")
 
 
+@collector_paused()
 def run(arguments: argparse.Namespace) -> int:
-    with collector_paused():
-        return _answer(arguments)
-
-
-def _answer(arguments: argparse.Namespace) -> int:
     try:
         survey = Survey(_question(arguments))
         survey.add(_with_progress(codes(arguments.image)))

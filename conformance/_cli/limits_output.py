@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from kernelgate.receipts._privacy import printable
+from kernelgate.receipts._render.escaping import one_line
 from kernelgate.runners._chips.survey import Row
 from kernelgate.runners._images import names
 from kernelgate.runners._limits import Demand
@@ -55,14 +55,10 @@ def write_table(answer: Answer) -> None:
         _say(f"FAIL {problem}")
     if answer.holds:
         count = len({row.usage.name for row in answer.rows})
-        kernels, chips = (
-            f"{count} kernel{'s' * (count != 1)}",
-            ", ".join(dict.fromkeys(row.chip for row in answer.rows)),
-        )
-        _say(
-            f"OK {answer.image}: "
-            + (f"the launch of {kernels} fits {chips}" if answer.is_launch else f"{kernels} for {chips}")
-        )
+        kernels = f"{count} kernel{'s' * (count != 1)}"
+        chips = ", ".join(dict.fromkeys(row.chip for row in answer.rows))
+        outcome = f"the launch of {kernels} fits {chips}" if answer.is_launch else f"{kernels} for {chips}"
+        _say(f"OK {answer.image}: {outcome}")
 
 
 def _write_rows(answer: Answer) -> None:
@@ -73,7 +69,7 @@ def _write_rows(answer: Answer) -> None:
     widths = {name: max(len(name), *(len(each[name]) for each in cells.values())) for name in columns}
 
     def padded(texts: dict[str, str]) -> str:
-        return _one_line(
+        return one_line(
             "  ".join(
                 (str.ljust if name in _ALIGNED_LEFT else str.rjust)(texts[name] or "-", width)
                 for name, width in widths.items()
@@ -81,18 +77,14 @@ def _write_rows(answer: Answer) -> None:
         )
 
     figures = {key: padded(each) for key, each in cells.items()}
-    kernel = functools.cache(lambda symbol: _one_line(names.readable(symbol) or "?"))
+    kernel = functools.cache(lambda symbol: one_line(names.readable(symbol) or "?"))
     print(padded({name: name for name in columns}), "kernel", sep="  ")
     for key, row in zip(keys, answer.rows, strict=True):
         print(f"{figures[key]}  {kernel(row.usage.name)}")
 
 
 def _say(line: str) -> None:
-    print(_one_line(line))
-
-
-def _one_line(text: str) -> str:
-    return printable(text).replace("\n", " ")
+    print(one_line(line))
 
 
 def _faults(answer: Answer) -> Iterator[str]:

@@ -2,11 +2,11 @@
 
 import argparse
 import inspect
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 from kernelgate import references
+from kernelgate._project import InputError
 from kernelgate.references._errors import DeclarationError, require_known
 from kernelgate.references._formula.define import OpFamily
 
@@ -28,15 +28,11 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         require_known("op", arguments.names, references.__all__)
     except DeclarationError as error:
-        print(f"kernelgate: {error}", file=sys.stderr)
-        return 2
+        raise InputError(str(error)) from None
     families = [getattr(references, name) for name in arguments.names or references.__all__]
     if arguments.markdown or arguments.names:
-        print(
-            "\n".join(
-                [_PAGE_HEAD] * arguments.markdown + [line for each in families for line in _section(each)]
-            ).strip()
-        )
+        lines = [line for family in families for line in _section(family)]
+        print("\n".join([_PAGE_HEAD] * arguments.markdown + lines).strip())
     else:
         print("\n".join(f"{family._name:<20} {_operands(family)}" for family in families))
     return 0

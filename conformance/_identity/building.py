@@ -1,7 +1,6 @@
 """Run jobs, in parallel and through a cache on disk, and digest what they build."""
 
 import dataclasses
-import hashlib
 import json
 import os
 import re
@@ -92,7 +91,7 @@ class Builder:
         return self._place("image", dataclasses.astuple(job), sorted((inputs or {}).items()), state, _toolchain(job))
 
     def _place(self, *key: object) -> Path:
-        return self._cache / hashlib.sha256(ascii(key).replace(str(self._mount), "").encode()).hexdigest()
+        return self._cache / sha256_of(ascii(key).replace(str(self._mount), "").encode())
 
     def _reads(self, tree: Tree, job: Job) -> list[Path] | None:
         # What a generator writes is not known from the commit.

@@ -13,6 +13,7 @@ from kernelgate._identity.graph import REST, Graph, Node, Row, rows
 from kernelgate._identity.intel import read_spirv, read_zebin
 from kernelgate._identity.nvidia import read_cubin
 from kernelgate._identity.ptx import read_ptx
+from kernelgate.receipts._digest import sha256_of
 from kernelgate.runners._images.reading import codes
 from kernelgate.runners._images.records import Code, ImageError
 
@@ -85,7 +86,7 @@ class Digester:
         # Kernels that shared a variable keep their code when a split of their file gives each a copy.
         for (chip, variable), groups in copies.items():
             if len(groups) > 1:
-                digest = hashlib.sha256(ascii(sorted(groups)).encode()).hexdigest()
+                digest = sha256_of(ascii(sorted(groups)).encode())
                 chips[chip].rows[f"(copies of {variable})"] = Row(digest, {"users": digest[:16]}, "rest")
         return chips
 
@@ -151,7 +152,7 @@ def _read_opaque(data: bytes, origin: str) -> Graph:
 def _joined(rests: list[Row]) -> Row:
     def joined(values: Iterable[str]) -> str:
         distinct = sorted(set(values))
-        return distinct[0] if len(distinct) == 1 else hashlib.sha256(" ".join(distinct).encode()).hexdigest()
+        return distinct[0] if len(distinct) == 1 else sha256_of(" ".join(distinct).encode())
 
     names = {part for row in rests for part in row.parts}
     parts = {part: joined(row.parts[part] for row in rests if part in row.parts) for part in names}

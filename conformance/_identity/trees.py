@@ -1,7 +1,6 @@
 """A revision on disk: its settings, its jobs, and the files that each job reads."""
 
 import contextlib
-import hashlib
 import os
 import re
 import shutil
@@ -16,6 +15,7 @@ from kernelgate._identity.planning import Declared, listed_jobs, read_declaratio
 from kernelgate._identity.settings import Edit, Settings, read_settings
 from kernelgate._identity.working_tree import WorkingTree
 from kernelgate._project import FILE, InputError, Project, find_project
+from kernelgate.receipts._digest import sha256_of
 from kernelgate.runners._errors import KernelFaultError
 
 _LINK = "120000"
@@ -124,16 +124,16 @@ class Tree:
         found = {}
         for path in paths:
             if path not in self._hashes:
-                self.require_own(path)
+                self._require_own(path)
                 content = _content(path)
-                self._hashes[path] = "" if content is None else hashlib.sha256(content).hexdigest()
+                self._hashes[path] = "" if content is None else sha256_of(content)
                 if path.is_relative_to(self._workplace.mount) and _TESTS_FOR_A_FILE.search(content or b""):
                     self._probing.add(path)
             found[Path(os.path.normpath(path))] = self._hashes[path]
         # No compiler lists a file whose presence alone decides, so such code depends on the names in the tree.
         if self._probing.intersection(paths):
             names = self.state if self.settings.generate else ascii(list(self.files))
-            found[self._workplace.mount] = hashlib.sha256(names.encode()).hexdigest()
+            found[self._workplace.mount] = sha256_of(names.encode())
         return found
 
     def require_own_recipe(self, job: Job) -> None:
@@ -146,7 +146,7 @@ class Tree:
         elif isinstance(job, SourceJob):
             self._working.check_options((str(job.path), *job.options), what)
 
-    def require_own(self, path: Path) -> None:
+    def _require_own(self, path: Path) -> None:
         if name := self._working.tracked_name(path):
             raise KernelFaultError("compile-error", f"it reads {name} from the working tree, not from the revision")
 

@@ -9,9 +9,7 @@ from kernelgate.runners._chips import cores
 from kernelgate.runners._chips.table import Chip, CudaChip, HipChip, MetalChip, WarpChip, XpuChip
 from kernelgate.runners._device import Geometry, Limits, Resources
 from kernelgate.runners._images.records import Usage
-from kernelgate.runners._limits import RULES, Demand, RegisterFiles, demands
-
-__all__ = ["RULES", "Demand", "Fit", "card_problems", "fit", "most_threads"]
+from kernelgate.runners._limits import Demand, RegisterFiles, demands
 
 # A launch that meets one of these exactly was meant to, so they say nothing of its headroom.
 _MET_ON_PURPOSE = ("launch-bound", "cluster-size", "large-grf-sub-group")

@@ -16,11 +16,11 @@ _TARGET = re.compile(r"^\s*\.target\s+(sm_\w+)", re.MULTILINE)
 
 
 def version() -> str:
-    return version_of(find_tool("ptxas"))
+    return _version_of(find_tool("ptxas"))
 
 
 @functools.cache
-def version_of(program: str) -> str:
+def _version_of(program: str) -> str:
     release = re.search(r"\bV(\d[\d.]*)", run_tool([program, "--version"]).output)
     return f"ptxas {release[1] if release else 'of an unknown release'}"
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import os
 import re
 import stat
@@ -97,6 +98,12 @@ class Dump:
     def pieces(self, at: int, size: int) -> Iterator[bytes]:
         for start in range(at, at + size, PIECE_BYTES):
             yield self.read(start, min(PIECE_BYTES, at + size - start))
+
+    def sha256(self, at: int, size: int) -> str:
+        digest = hashlib.sha256()
+        for piece in self.pieces(at, size):
+            digest.update(piece)
+        return digest.hexdigest()
 
     def calls(self) -> Iterator[Call]:
         return (record for record in (self._records() if self.call_count else ()) if type(record) is Call)

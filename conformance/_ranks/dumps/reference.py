@@ -1,6 +1,5 @@
 """Rule 1: every collective gives what the host computes from the ranks' sends."""
 
-import hashlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 from kernelgate._ranks.dumps import layout
@@ -179,12 +178,8 @@ class _Walk:
         if calls[0].call == layout.EXCHANGE:
             right = [rank for rank in range(self._world) if self._holds_peers_send(calls, rank)]
             return f"ranks that agree with their peer's send: {', '.join(map(str, right)) or 'none'}"
-        digests = []
-        for dump, call in zip(self._dumps, calls, strict=True):
-            digest = hashlib.sha256()
-            for piece in dump.pieces(call.receive_at, call.receive_bytes):
-                digest.update(piece)
-            digests.append(digest.digest())
+        pairs = zip(self._dumps, calls, strict=True)
+        digests = [dump.sha256(call.receive_at, call.receive_bytes) for dump, call in pairs]
         return f"on what they received, {_who_agrees(digests)}"
 
     def _holds_peers_send(self, calls: Sequence[Call], rank: int) -> bool:
