@@ -1,27 +1,9 @@
 """Ways to hand the oracle's dumps to kernelgate."""
 
-import contextlib
-import io
-from typing import NamedTuple
+from commands import command
 
-from kernelgate._cli.main import main
 from kernelgate._ranks.dumps.reader import Dump
 from kernelgate._ranks.dumps.rules import Options, judge
-
-
-class Said(NamedTuple):
-    status: int
-    out: str
-    err: str
-
-
-def command(*words):
-    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
-        try:
-            status = main(list(map(str, words)))
-        except SystemExit as leaving:
-            status = leaving.code
-    return Said(status, out.getvalue(), err.getvalue())
 
 
 def run(folder, rule, dumps, *options):

@@ -1,7 +1,5 @@
 """What the tests of `kernelgate identity` share."""
 
-import contextlib
-import io
 import json
 import os
 import shutil
@@ -12,9 +10,8 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
+import commands
 import pytest
-
-from kernelgate._cli.main import main
 
 ROOT = Path(__file__).parents[1]
 FROZEN = ROOT / "tests" / "frozen" / "identity-v1"
@@ -65,9 +62,7 @@ class Run:
 
 
 def command(*words):
-    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as errors:
-        status = main([str(word) for word in words])
-    return Run(status, out.getvalue(), errors.getvalue())
+    return Run(*commands.command(*words))
 
 
 def identity(*words):

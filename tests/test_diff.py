@@ -1,8 +1,7 @@
 """`kernelgate diff`."""
 
-import subprocess
-
 import pytest
+from identity_runs import Repository
 from sample_receipts import (
     HOSTILE,
     assert_inert,
@@ -236,8 +235,7 @@ def test_a_new_waiver_is_a_worry_in_receipts_and_against_a_revision(diff, projec
     project.write("pyproject.toml", policy)
     base = sample() | {"policy": policy_record(policy_in_tree(project.path))}
     monkeypatch.chdir(project.path)
-    for command in ("init -q", "add pyproject.toml", "-c user.name=a -c user.email=a@example.invalid commit -qm base"):
-        subprocess.run(["git", *command.split()], check=True)
+    Repository(project.path).commit({})
     assert diff(base, base, "--policy-from=HEAD")[0] == 0
     project.write("pyproject.toml", policy + 'waivers = [{kernel = "row_sum", gate = 4, reason = "too slow"}]')
     head = sample() | {"policy": policy_record(policy_in_tree(project.path))}

@@ -13,7 +13,8 @@ import dump_oracle as o
 import ml_dtypes
 import numpy as np
 import pytest
-from dump_runs import command, run
+from commands import command
+from dump_runs import run
 from hypothesis import given, settings
 from hypothesis import strategies as st
 

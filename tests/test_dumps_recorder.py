@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from dump_runs import command
+from commands import command
 
 from kernelgate._ranks.dumps.reader import Dump
 

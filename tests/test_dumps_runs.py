@@ -8,7 +8,8 @@ import math
 
 import dump_oracle as o
 import pytest
-from dump_runs import command, judged, reasons, run
+from commands import command
+from dump_runs import judged, reasons, run
 from hypothesis import given, settings
 from hypothesis import strategies as st
 

@@ -10,7 +10,7 @@ from collections import Counter
 from ipaddress import IPv4Address
 
 import pytest
-from dump_runs import command
+from commands import command
 from hypothesis import given
 from hypothesis import strategies as st
 

@@ -8,7 +8,7 @@ from ipaddress import ip_address
 from pathlib import Path
 
 import pytest
-from dump_runs import command
+from commands import command
 
 import kernelgate as kg
 from kernelgate import fabric

@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 from identity_runs import identity, ptx, tool
+from test_images import archive
 
 from kernelgate._identity.comparison import compare_rows
 from kernelgate._identity.constant_banks import reads
@@ -236,12 +237,12 @@ def test_a_variable_that_two_kernels_shared_and_now_each_have_a_copy_of(tmp_path
     one, two = "KERNEL put(int* p) { count = *p; }", "KERNEL get(int* p) { *p = count; }"
 
     def library(*units):
-        members = []
+        members = {}
         for text in units:
             (tmp_path / "unit.cu").write_text(f"{KEYWORDS}__device__ int count; {text}")
             data = compile_for(Source(tmp_path / "unit.cu", (), tmp_path), "sm_90", tmp_path / "cache").data
-            members.append(f"{'unit/':48}{len(data):<10}`\n".encode() + data + b"\n" * (len(data) % 2))
-        return b"!<arch>\n" + b"".join(members)
+            members[f"unit{len(members)}"] = data
+        return archive(**members)
 
     assert differences(library(one + two), library(one, two))["sm_90"].keys() == {"(copies of count)"}
     assert differences(library(one, two), library(two, one)) == {"sm_90": {}}
