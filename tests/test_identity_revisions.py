@@ -386,11 +386,11 @@ def test_a_word_must_be_a_folder_or_a_revision_and_not_both(repository):
 
 
 def test_a_file_that_is_only_tested_for_reaches_the_image_and_its_place_in_the_cache(repository):
-    tool("nvcc")
+    tool("clang++-19")
     source = '#if __has_include("fast.h")\n#define STEP 2\n#else\n#define STEP 1\n#endif\n' + CUDA["kernels/stepped.cu"]
-    repository.commit({"pyproject.toml": "[tool.kernelgate.identity]\nimages = ['k.cu']", "k.cu": source})
+    repository.commit({"pyproject.toml": "[tool.kernelgate.identity]\nimages = ['k.hip']", "k.hip": source})
     repository.commit({"fast.h": ""})
-    assert last_commit("--chip=sm_80").outcomes == {"k.cu::sm_80": "changed"}
+    assert last_commit("--chip=gfx942").outcomes == {"k.hip::gfx942": "changed"}
 
 
 @pytest.mark.parametrize(
