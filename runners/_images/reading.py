@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kernelgate.runners._images import archive, bundle, cubin, elf, fatbin, hsaco, zebin
 from kernelgate.runners._images.elf import Elf
-from kernelgate.runners._images.records import Code, Usage
+from kernelgate.runners._images.records import Code, UnknownFormatError, Usage
 from kernelgate.runners._images.spans import Span
 
 _FORMATS = "a cubin, fatbin, PTX, AMD code object, offload bundle or zebin, nor an ELF file or archive"
@@ -25,7 +25,7 @@ def codes(source: Path | bytes, name: str | None = None) -> Iterator[Code]:
     span = Span.open(source, name or str(source)) if isinstance(source, Path) else Span.of(source, name or "the image")
     found = _known(span, 0) or _text(span)
     if found is None:
-        raise span.error(f"it is not {_FORMATS}" if span.size else "it is empty")
+        raise UnknownFormatError(f"{span.name}: it is {f'not {_FORMATS}' if span.size else 'empty'}")
     return found
 
 
@@ -75,6 +75,7 @@ def _in_elf(image: Elf) -> Iterator[Code]:
     span = image.span
     # Reading the table also shows whether the file is whole.
     names = {section.name for section in image.sections}
+    _require_alone(image)
     if image.machine == cubin.MACHINE:
         yield Code("cuda", cubin.chip(image), "cubin", span.name, span.read)
     elif image.machine == hsaco.MACHINE:
@@ -96,6 +97,17 @@ def _in_elf(image: Elf) -> Iterator[Code]:
         for place, section in enumerate(sections):
             name = f"{span.name}: section {place + 1}" if place else span.name
             yield from readers[section.name](dataclasses.replace(image.contents(section), name=name))
+
+
+def _require_alone(image: Elf) -> None:
+    """`cat` joins fatbins and bundles, but not ELF files. A host file may carry other data, such as a signature."""
+    span = image.span
+    after = span.after_padding(image.end)
+    if after >= span.size:
+        return
+    is_image = image.machine in (cubin.MACHINE, hsaco.MACHINE) or zebin.is_zebin(image)
+    if is_image or _known(span.part(after, span.size - after, "the rest"), 0):
+        raise span.error(f"it goes on at byte {after}, past its ELF file's end; give each image a file of its own")
 
 
 def _in_archive(span: Span, depth: int) -> Iterator[Code]:
