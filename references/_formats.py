@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,10 @@ class Format:
     precision: int = 0
     min_exponent: int = 0
     has_infinity: bool = True
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        """Formats are told apart with `is`, which must hold after pickling."""
+        return (_named, (self.name,)) if FORMATS.get(self.name) is self else super().__reduce_ex__(protocol)
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
@@ -137,6 +141,10 @@ FORMATS = FLOATS | {
         Format("u4", "uint8", 0, 15),  # One to a byte; `pack=` lays them out.
     )
 }
+
+
+def _named(name: str) -> Format:
+    return FORMATS[name]
 
 
 def with_precision(bits: int) -> Format:

@@ -1,5 +1,6 @@
 """The rules that a launch must keep on every backend, whether the limits are a device's or a chip's row."""
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -74,6 +75,7 @@ class RegisterFiles:
         return self.warp_registers(registers) * round_up(self.warps(threads), self.count)
 
 
+@functools.lru_cache(maxsize=1024)
 def require_fit(launch: Traced, limits: Limits) -> None:
     for fault in limit_faults(launch, limits):
         raise fault

@@ -11,6 +11,7 @@ from kernelgate.references._formats import Array
 #: Below these sizes, of a whole operand and of one row, plain copies to and from the host are as quick.
 LEAST_BYTES = 1 << 21
 LEAST_ROW_BYTES = 1 << 10
+_PROVEN_ROW_BYTES = 20_001
 
 _memcmp = ctypes.CDLL(None).memcmp
 _memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
@@ -40,6 +41,16 @@ class Rows(ABC):
     @abstractmethod
     def unlike(self, other: Self, index: Array) -> Array:
         """Whether each row differs in any byte."""
+
+    def prove_comparison(self) -> None:
+        """Every verdict on a large operand rests on these methods, so they must first see one planted bit."""
+        matrix = np.resize(np.arange(251, dtype=np.uint8), (3, _PROVEN_ROW_BYTES))
+        index = np.array([2, 0, 2, 1])
+        planted = matrix[index]
+        planted[2, -1] ^= 1
+        unlike = self.holding(planted).unlike(self.holding(matrix).taken(index), np.arange(4))
+        if unlike.tolist() != [False, False, True, False]:
+            raise RuntimeError(f"{type(self).__name__} does not copy or compare rows rightly on this device")
 
 
 class HostRows(Rows):

@@ -73,7 +73,7 @@ def search(sweep: Sweep, seconds: float) -> str:
     from hypothesis import strategies
 
     trial, kernel = sweep.trial, sweep.trial.kernel
-    listed = [*families.finite(kernel), *families.nonfinite(kernel), *families.sums(kernel)]
+    listed = families.swept(kernel)
     deadline, tried = time.monotonic() + seconds, 0
 
     def attempt(data: strategies.DataObject) -> None:

@@ -1,6 +1,6 @@
 """Gate 1: NaN and infinities in each operand give the right outputs, and leave the others right."""
 
-from kernelgate._gates.schedule import Budget, Effort, schedule
+from kernelgate._gates.schedule import Budget, Effort
 from kernelgate._gates.sweep import Sweep
 from kernelgate._gates.trial import Report, Trial
 from kernelgate._inputs import families
@@ -19,5 +19,5 @@ def run(trial: Trial) -> Report:
     if not families.plantable(kernel):
         return Report("n/a", exclusion or "the op has no floating-point input")
     sweep = Sweep(trial)
-    sweep.run(schedule(kernel, all_shapes(kernel), families.nonfinite(kernel), _EFFORT, trial.seed))
+    sweep.run(sweep.cases(all_shapes(kernel), families.nonfinite(kernel), _EFFORT))
     return sweep.report(exclusion, excluded=limited)

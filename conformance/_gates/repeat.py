@@ -50,7 +50,7 @@ def run(trial: Trial) -> Report:
     for shape in [*shapes, *shapes[:1]] if len(shapes) > 1 else shapes:
         if not trial.finished:
             repeats.check(one_case(kernel, shape, families.ordinary(kernel), trial.seed))
-    if kernel.op.summed_outputs and not trial.finished and trial.harness.reordering:
+    if kernel.op.summed_outputs and not trial.finished:
         # A large shape has so many outputs that some lie on a rounding's edge anyway.
         for shape in (shape for shape in kernel.served if launch_cost(kernel, shape) <= _LARGE):
             repeats.check_order(shape)
@@ -91,11 +91,15 @@ class _Repeats:
                 self._compare(case, baseline, Conditions(leftovers=other.leftovers()), after_another=True)
 
     def check_order(self, shape: Shape) -> None:
+        """Where we cannot change the order, we can only give the device the chance to."""
         kernel = self._trial.kernel
+        others = [Conditions(reordered=True)] if self._trial.harness.reordering else [Conditions()] * 2
         for turn in range(math.ceil(min(_MOST_CANCELLING_CASES, _CANCELLING_BUDGET / launch_cost(kernel, shape)))):
             case = one_case(kernel, shape, families.cancelling(kernel), self._trial.seed + turn)
             if first := self._run(case, Conditions()):
-                self._compare(case, first.kept(), Conditions(reordered=True))
+                baseline = first.kept()
+                for conditions in others:
+                    self._compare(case, baseline, conditions)
 
     def _conditions(self, cost: float, *, served: bool) -> list[Conditions]:
         paged = self._trial.harness.device.info.has_unmapped_pages

@@ -3,11 +3,14 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kernelgate._declare.kernel import Kernel
+from kernelgate._gates import ahead
 from kernelgate._inputs.cases import Case, cases
 from kernelgate._inputs.families import Family
-from kernelgate._inputs.fills import generator, pages
+from kernelgate._inputs.fills import Fill, Page, generator, pages
+from kernelgate.references._formula.allowances import Allowances
 from kernelgate.references._formula.op import Shape
 
 # A launch's multiply-adds cost a CPU about this share of an element that is copied and compared.
@@ -37,9 +40,38 @@ def launch_cost(kernel: Kernel, shape: Shape) -> float:
 
 
 def schedule(
-    kernel: Kernel, shapes: Sequence[Shape], families: Sequence[Family], effort: Effort, seed: int
+    kernel: Kernel,
+    shapes: Sequence[Shape],
+    families: Sequence[Family],
+    effort: Effort,
+    seed: int,
+    allowances: Allowances | None = None,
 ) -> Iterator[Case]:
-    """Cases in the order of `shapes`, except that those which share a fill come together."""
+    """Cases in the order of `shapes`, except that those which share a fill come together.
+
+    With `allowances`, each fill is `Evaluated`.
+    """
+    steps = list(_steps(kernel, shapes, families, effort))
+    listed = [step.page for step in steps]
+    if allowances is None:
+        fills: Iterator[Fill] = (page.fill(kernel, seed) for page in listed)
+    else:
+        fills = ahead.shared().fills(kernel, listed, seed, allowances)
+    for (page, place, shares), fill in zip(steps, fills, strict=True):
+        for shape, share in shares:
+            rng = generator(seed, "draws", shape, place)
+            yield from itertools.islice(cases(fill, shape, rng, from_start=page.family.essential > 0), share)
+
+
+class _Step(NamedTuple):
+    page: Page
+    #: Among the pages of its shapes.
+    place: int
+    #: The most launches that each shape gets from it.
+    shares: list[tuple[Shape, int]]
+
+
+def _steps(kernel: Kernel, shapes: Sequence[Shape], families: Sequence[Family], effort: Effort) -> Iterator[_Step]:
     op = kernel.op
     groups: dict[tuple[int, ...], list[Shape]] = {}
     for shape in shapes:
@@ -52,11 +84,8 @@ def schedule(
             for shape, budget in zip(group, budgets, strict=True)
         ]
         for place, page in enumerate(planned[: max(allowed)]):
-            fill = page.fill(kernel, seed)
-            for shape, launches in zip(group, allowed, strict=True):
-                share = launches // len(planned) + (place < launches % len(planned))
-                rng = generator(seed, "draws", shape, place)
-                yield from itertools.islice(cases(fill, shape, rng, from_start=page.family.essential > 0), share)
+            shares = [launches // len(planned) + (place < launches % len(planned)) for launches in allowed]
+            yield _Step(page, place, [(shape, share) for shape, share in zip(group, shares, strict=True) if share])
 
 
 def one_case(kernel: Kernel, shape: Shape, family: Family, seed: int) -> Case:

@@ -9,7 +9,7 @@ from kernelgate._declare.reading import LAYOUTS
 from kernelgate._gates import deep
 from kernelgate._gates.bits import first_unequal
 from kernelgate._gates.explain import describe, keep_mismatch
-from kernelgate._gates.schedule import Budget, Effort, launch_cost, one_case, schedule
+from kernelgate._gates.schedule import Budget, Effort, launch_cost, one_case
 from kernelgate._gates.smallest import run_keeping_faults
 from kernelgate._gates.sweep import Sweep
 from kernelgate._gates.trial import Finding, Report, Trial
@@ -32,8 +32,8 @@ def run(trial: Trial) -> Report:
     if sweep.saved is not None:
         _check_case_in_layouts(trial, sweep, sweep.saved)
     replacement = _Replacement(trial)
-    sweep.run(schedule(kernel, all_shapes(kernel), families.finite(kernel), _EFFORT, trial.seed), replacement.compare)
-    sweep.run(schedule(kernel, round_shapes(kernel), [families.core(kernel)], _GLANCE, trial.seed), replacement.compare)
+    sweep.run(sweep.cases(all_shapes(kernel), families.finite(kernel), _EFFORT), replacement.compare)
+    sweep.run(sweep.cases(round_shapes(kernel), [families.core(kernel)], _GLANCE), replacement.compare)
     notes = [_check_layouts(trial, sweep), _check_empty(trial)]
     if kernel.replaces is not None:
         if families.plantable(kernel):

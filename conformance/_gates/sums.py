@@ -45,14 +45,12 @@ def run(trial: Trial) -> Report:
     sweep = Sweep(trial, _SumExplainer(trial))
     at_served, at_edges = _Margins(sweep), _Margins(sweep)
     served = sorted(kernel.served, key=op.elements)
-    sweep.run(schedule(kernel, served, families.sums(kernel), _EFFORT, trial.seed), at_served.measure)
+    sweep.run(sweep.cases(served, families.sums(kernel), _EFFORT), at_served.measure)
     lone = check_lone_terms(trial, at_served.include)
     weak = [name for name in op.summed_outputs if at_served.least(name) < _LEAST_MARGIN]
     edges = edge_shapes(kernel)
-    sweep.run(
-        schedule(kernel, edges if weak else edges[1::2], families.sums(kernel), _EFFORT, trial.seed),
-        at_edges.measure if weak else None,
-    )
+    cases = sweep.cases(edges if weak else edges[1::2], families.sums(kernel), _EFFORT)
+    sweep.run(cases, at_edges.measure if weak else None)
     margins = {name: at_served.by_format(name) for name in op.summed_outputs}
     notes = [at_served.describe(name) for name in op.summed_outputs]
     notes += [f"at edge shapes, {at_edges.describe(name)}" for name in weak]

@@ -1,20 +1,24 @@
 """Launch cases and judge them: what gates 1, 3 and 4 have in common."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from kernelgate._gates import saved
+from kernelgate._gates.evaluator import Evaluated
 from kernelgate._gates.explain import Explainer, describe
 from kernelgate._gates.judge import Score, judge
+from kernelgate._gates.schedule import Effort, schedule
 from kernelgate._gates.smallest import run_keeping_faults
 from kernelgate._gates.trial import Report, Trial
 from kernelgate._gates.wrong_map import wrong_map
 from kernelgate._inputs.cases import Case
+from kernelgate._inputs.families import Family
 from kernelgate._inputs.fills import Fill
 from kernelgate._session.harness import Conditions, Result
 from kernelgate.references._formula.expected import Expected, expect
+from kernelgate.references._formula.op import Shape
 from kernelgate.runners._device import Placement
 from kernelgate.runners._guarded import HUGE, NAN
 
@@ -37,6 +41,9 @@ class Sweep:
         if case := self.saved:
             self.check(case, Conditions(), counted=False)
 
+    def cases(self, shapes: Sequence[Shape], families: Sequence[Family], effort: Effort) -> Iterator[Case]:
+        return schedule(self.trial.kernel, shapes, families, effort, self.trial.seed, self.trial.allowances)
+
     def run(self, cases: Iterable[Case], then: Callable[[Case, Result], None] | None = None) -> None:
         """Check each case until no verdict can change. `then` sees each one that was launched."""
         for case in cases:
@@ -56,7 +63,9 @@ class Sweep:
         turn = self.shapes[trial.kernel.describe(case.shape)]
         return Conditions(poison, placement=_PLACEMENTS[turn % len(_PLACEMENTS)] if is_paged else Placement.GUARDED)
 
-    def expected(self, fill: Fill) -> dict[str, Expected]:
+    def expected(self, fill: Fill) -> Mapping[str, Expected]:
+        if isinstance(fill, Evaluated):
+            return fill.expected
         if self._latest is None or self._latest[0] is not fill:
             self._latest = None  # Frees the last fill's intervals first.
             self._latest = (fill, expect(fill.op, fill.values, fill.shape, self.trial.allowances))

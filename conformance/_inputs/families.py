@@ -78,6 +78,11 @@ def sums(kernel: Kernel) -> list[Family]:
     return families
 
 
+def swept(kernel: Kernel) -> list[Family]:
+    """Those of gates 1, 3 and 4. Each has a name of its own."""
+    return [*finite(kernel), *nonfinite(kernel), *sums(kernel)]
+
+
 def lone(kernel: Kernel) -> Family:
     """One term first in each summed line. Zeros in the other operands let the small outputs show the sums."""
     others = (recipes.ZEROS, recipes.NORMAL)

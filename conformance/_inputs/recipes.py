@@ -262,7 +262,8 @@ def hard(format: Format) -> tuple[Recipe, ...]:
         Recipe("a negative constant", lambda lines: lines.full(lines.each_line(-400, -1))),
         Recipe("a large constant", lambda lines: lines.full(lines.each_line(1e3, 3e4))),
         Recipe("negative values", lambda lines: lines.uniform(-3, -0.25)),
-        Recipe("small integers", lambda lines: np.rint(lines.normal() * 3)),
+        # As in the exact lines, a long line's peak is a power of two, so a sum that is scaled by it stays exact.
+        Recipe("small integers", lambda lines: np.rint(lines.normal() * 3).clip(-8, 8)),
         Recipe("integers that tie when rounded", lambda lines: np.rint(_any_size(lines, 0, 12))),
         Recipe("subnormals", lambda lines: lines.uniform(-1, 1) * format.smallest_normal),
         Recipe("the smallest subnormals", lambda lines: np.rint(lines.normal() * 2) * format.smallest),

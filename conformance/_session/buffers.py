@@ -108,6 +108,7 @@ class Buffers:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._kept: dict[str, tuple[tuple[int, Placement], GuardedBuffer]] = {}
+        self._is_proven = False
 
     def slot(self, name: str) -> int:
         return list(self._kept).index(name) if name in self._kept else len(self._kept)
@@ -119,6 +120,9 @@ class Buffers:
         buffer = self._buffer(name, layout, placement, alignment)
         count = None if layout.has_gaps else row_count(layout.shape, layout.dtype.itemsize)
         rows = self._device.rows(buffer.block, count) if count else None
+        if rows is not None and not self._is_proven:
+            rows.prove_comparison()
+            self._is_proven = True
         if rows is not None and data is not None and data.shape == layout.shape:
             if not isinstance(data, Drawn) or rows.count != len(data.draw):
                 data = Drawn(as_array(data), np.arange(rows.count))

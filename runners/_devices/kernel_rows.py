@@ -68,12 +68,12 @@ class KernelRows(Rows):
         return self.block.read(0, self.block.nbytes).reshape(self.count, -1)
 
     def holding(self, matrix: Array) -> "KernelRows":
-        rows = self._new(len(matrix))
+        rows = self._new(*matrix.shape)
         rows.block.write(0, as_bytes(matrix))
         return rows
 
     def taken(self, index: Array) -> "KernelRows":
-        rows = self._new(len(index))
+        rows = self._new(len(index), self.row_bytes)
         rows.fill(self, index)
         return rows
 
@@ -83,8 +83,8 @@ class KernelRows(Rows):
     def unlike(self, other: "KernelRows", index: Array) -> Array:
         return self._kernels.compare(self, other, index)
 
-    def _new(self, count: int) -> "KernelRows":
-        return KernelRows(self._kernels, self._kernels.allocate(count * self.row_bytes), count)
+    def _new(self, count: int, row_bytes: int) -> "KernelRows":
+        return KernelRows(self._kernels, self._kernels.allocate(count * row_bytes), count)
 
 
 def _pieces(rows: Rows) -> int:

@@ -1,0 +1,78 @@
+"""Time judging every output of one large launch, reference included, beside float64 and `torch.testing.assert_close`.
+
+Both start from operands and outputs that lie on the device. The launches are those that gate 3 makes at the shape.
+"""
+
+import argparse
+import statistics
+import time
+
+import torch
+
+import kernelgate as kg
+from kernelgate import references as ref
+from kernelgate._gates import shapes
+from kernelgate._gates.judge import judge
+from kernelgate._gates.schedule import schedule
+from kernelgate._inputs import families
+from kernelgate._session.harness import Conditions
+from kernelgate._session.status import Status
+from kernelgate._session.torch_harness import TorchHarness
+from kernelgate.references._formula.expected import expect
+from kernelgate.runners._backends import open_device
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--backend", default="cpu", choices=["cpu", "cuda"])
+parser.add_argument("--runs", type=int, default=5)
+arguments = parser.parse_args()
+SIDE = 8192 if arguments.backend == "cuda" else 2048
+latest = {}
+
+
+@kg.kernel(ref.rms_norm(dtype="bf16", eps=1e-6), framework="torch", served=[{"rows": 8320, "n": 5120}])
+def rms_norm(x, w, y, eps):
+    y.copy_(torch.nn.functional.rms_norm(x.float(), w.shape, w.float(), eps))
+    latest.update(output=y, reference=lambda: torch.nn.functional.rms_norm(x.double(), w.shape, w.double(), eps))
+
+
+@kg.kernel(ref.linear(dtype="bf16"), framework="torch", served=[dict.fromkeys("mnk", SIDE)])
+def matmul(a, b, c):
+    c.copy_(a.float() @ b.float().T if arguments.backend == "cpu" else a @ b.T)
+    latest.update(output=c, reference=lambda: a.double() @ b.double().T)
+
+
+def peer():
+    try:
+        torch.testing.assert_close(latest["output"], latest["reference"]().to(torch.bfloat16), equal_nan=True)
+    except AssertionError:
+        # It rejects some right outputs, and would then spend its time on the message.
+        return False
+    return True
+
+
+def ours(case, result):
+    ((name, output),) = case.fill.op.outputs.items()
+    expected = expect(case.fill.op, case.fill.values, case.fill.shape)[name]
+    assert not judge(case, output, expected, result.stored[name], result.poison_words[name]).mismatches
+
+
+def seconds(function, *given):
+    taken = []
+    for _ in range(arguments.runs):
+        started = time.perf_counter()
+        if function(*given) is False:
+            return None
+        taken.append(time.perf_counter() - started)
+    return statistics.median(taken)
+
+
+device = open_device("torch", arguments.backend)
+print(f"{device.info.name}\n| Op | Shape | kernelgate, ms | The peer, ms | Of the peer's |\n|---|---|---|---|---|")
+for kernel in (rms_norm, matmul):
+    harness, own, theirs = TorchHarness(kernel, {}, device, Status()), [], []
+    for case in schedule(kernel, kernel.served, families.finite(kernel), shapes._EFFORT, 7):
+        own.append(seconds(ours, case, harness.run(case.stored(), case.shape, Conditions())))
+        theirs.append(seconds(peer))
+    mean, other = statistics.mean(own), statistics.mean(filter(None, theirs))
+    shape = kernel.describe(kernel.served[0])
+    print(f"| {kernel.name} | {shape} | {mean * 1e3:.1f} | {other * 1e3:.1f} | {mean / other:.2f} |", flush=True)

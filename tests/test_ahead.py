@@ -1,0 +1,86 @@
+"""Fills and intervals that other processes work out are those of this one."""
+
+import time
+
+import numpy as np
+import pytest
+
+from kernelgate._gates import ahead
+from kernelgate._gates.evaluator import evaluate
+from kernelgate._inputs import families
+from kernelgate._inputs.fills import Page
+from kernelgate.references._formula.allowances import FAST_MATH
+
+
+@pytest.fixture
+def kernel(project):
+    return project.declare("""
+        @kg.op(x="rows n", scale="n: f32", out={"y": "rows n"})
+        def own(f, x, scale, pick=lambda: None):
+            return f.round(f.exp(x * f.mean(x, "n")), "f32") * scale
+
+        @kg.kernel(own(dtype="f16"), framework="torch", served=[{"rows": 8, "n": 50}], domain={"scale": (0, 9)},
+                   pack=lambda x: {"x": x}, variants={"config": [lambda: None]})
+        def launcher(x, config): ...
+        """)
+
+
+@pytest.fixture
+def pool(monkeypatch):
+    monkeypatch.setattr(ahead, "_SECONDS_BEFORE_STARTING", -1)
+    pool = ahead.Ahead(1)
+    yield pool
+    pool.close()
+
+
+def pages_of(kernel):
+    return [Page(family, kernel.served[0], start) for family in families.swept(kernel) for start in (0, 8)]
+
+
+def contents(fill):
+    expected = fill.expected["y"]
+    arrays = [*fill.values.values(), expected.low, expected.high, expected.nan, expected.middle, expected.radius]
+    labels = [each.tolist() for each in fill.labels.values()]
+    return [np.ascontiguousarray(array).tobytes() for array in arrays], labels, list(map(id, expected.roundings))
+
+
+def until_it_answers(pool, kernel, seed, monkeypatch):
+    """The fills of the first sweep in which an evaluator's answer was used."""
+    here = []
+    monkeypatch.setattr(ahead, "evaluate", lambda *given: here.append(1) or evaluate(*given))
+    for _ in range(600):
+        here.clear()
+        fills = [fill for fill in pool.fills(kernel, pages_of(kernel), seed, FAST_MATH) if time.sleep(0.01) is None]
+        if len(here) < len(fills):
+            return fills
+    pytest.fail("no answer was ever used")
+
+
+def test_answers_are_the_same_bytes_also_after_a_sweep_was_left_early(pool, kernel, monkeypatch):
+    for seed in (1, 2):
+        fills = until_it_answers(pool, kernel, seed, monkeypatch)
+        assert list(map(contents, fills)) == [
+            contents(evaluate(kernel, page, seed, FAST_MATH)) for page in pages_of(kernel)
+        ]
+        next(pool.fills(kernel, pages_of(kernel), 99, FAST_MATH))
+
+
+def test_an_evaluator_that_dies_costs_only_time(pool, kernel, monkeypatch):
+    until_it_answers(pool, kernel, 1, monkeypatch)
+    fills = pool.fills(kernel, pages_of(kernel), 3, FAST_MATH)
+    first = next(fills)
+    pool._evaluators[0].process.kill()
+    wanted = [contents(evaluate(kernel, page, 3, FAST_MATH)) for page in pages_of(kernel)]
+    assert list(map(contents, [first, *fills])) == wanted
+
+
+def test_an_evaluator_ends_with_its_pipe(pool, kernel, monkeypatch):
+    until_it_answers(pool, kernel, 1, monkeypatch)
+    (evaluator,) = pool._evaluators
+    evaluator._connection.close()
+    assert evaluator.process.wait(30) is not None
+
+
+def test_families_have_names_of_their_own(kernel):
+    names = [family.name for family in families.swept(kernel)]
+    assert len(set(names)) == len(names)
