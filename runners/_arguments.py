@@ -1,5 +1,6 @@
 """Check a launch's sizes and arguments against the function before anything reaches the device."""
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -103,7 +104,7 @@ def _number(parameter: Parameter, value: float) -> bytes:
     if kind == "struct" or size not in (1, 2, 4, 8):
         raise ValueError(f"it is {size} bytes of a vector or struct; pass a NumPy scalar of a structured type")
     if kind in ("float", "bfloat") or (kind == "bytes" and isinstance(value, float)):
-        return _float(value, parameter)
+        return _float(float(value).hex(), parameter)
     if isinstance(value, float) and not value.is_integer():
         raise ValueError(f"it is an integer, so {value} does not fit")
     bits = 8 * size
@@ -114,11 +115,14 @@ def _number(parameter: Parameter, value: float) -> bytes:
     return int(value).to_bytes(size, "little", signed=value < 0)
 
 
-def _float(value: float, parameter: Parameter) -> bytes:
+@functools.lru_cache(maxsize=64)
+def _float(spelling: str, parameter: Parameter) -> bytes:
+    """It takes a spelling, since a cache would take -0 for 0."""
+    value = float.fromhex(spelling)
     if parameter.size == 8:
         return np.float64(value).tobytes()
     format = BF16 if parameter.kind == "bfloat" else F16 if parameter.size == 2 else F32
-    rounded = format.round(np.array([float(value)]))
+    rounded = format.round(np.array([value]))
     if parameter.size == 1 or (math.isfinite(value) and np.isinf(rounded[0])) or (value and not rounded[0]):
         raise ValueError(f"{value} does not fit {format.name}")
     return format.encode(rounded).tobytes()

@@ -56,10 +56,11 @@ class Expected:
         inside = (stored >= self.low) & (stored <= self.high)
         if len(self.roundings) > 1:
             # Between the ends lie values of the store's type that the earlier rounding cannot give.
-            between = inside & (stored != self.low) & (stored != self.high) & ~self.unjudged
-            inside = np.array(inside)
-            inside[between] = self.stored(stored[between]) == stored[between]
-        return np.asarray(inside | self.nan & np.isnan(stored))
+            between = (stored > self.low) & (stored < self.high)
+            if between.any():
+                inside, between = np.array(inside), between & ~self.unjudged
+                inside[between] = self.stored(stored[between]) == stored[between]
+        return np.asarray(inside | self.nan & np.isnan(stored) if self.nan.any() else inside)
 
     def error_ratios(self, stored: Array) -> Array:
         """The least error before the store that explains each value, over the error allowed.
