@@ -1,8 +1,8 @@
-"""A receipt's two hashes, over the RFC 8785 form."""
+"""A receipt's hashes, over the RFC 8785 form."""
 
 import hashlib
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from kernelgate.receipts._canonical import canonical
@@ -23,6 +23,11 @@ def receipt_digest(statement: Mapping[str, Any]) -> str:
 
 def results_digest(predicate: Mapping[str, Any]) -> str:
     return sha256_of(canonical(results(predicate)))
+
+
+def plan_digest(check_ids: Iterable[str], *, deep: bool) -> str:
+    """Of a sharded run as a whole."""
+    return sha256_of(canonical({"checks": sorted(set(check_ids)), "deep": deep}))
 
 
 def results(predicate: Mapping[str, Any]) -> Json:

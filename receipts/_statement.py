@@ -19,17 +19,26 @@ MAX_BYTES = 256 << 20
 # What readers rely on. A receipt may hold more, and the hash covers that too.
 _ROW = {"id": str, "gate": str, "backend": str, "runner": str, "outcome": str, "detail": str}
 _FINDING = {"reason": str, "summary": str, "lines": [str], "log": str, "known": bool}
+_CHECK = {
+    **_ROW,
+    "kernel": str,
+    "variant": str,
+    "outputs": dict,
+    "findings": [_FINDING],
+    "figures": dict,
+    "device?": str,
+}
 _LAYOUT = {
     "subject": [{"name": str, "digest": {"sha256": str}, "annotations": {"kind": str}}],
     "predicate": {
         "checker": str,
         "verdict": str,
         "digests": {"receipt": str, "results": str},
-        "devices": [{"backend": str, "runner": str, "name": str, "compiler?": str}],
+        "devices": [{"backend": str, "runner": str, "name": str, "compiler?": str, "id?": str}],
         "not_run": [{"backend": str, "why": str}],
         "kernels": [{"id": str, "name": str, "files": [str]}],
-        "checks": [{**_ROW, "kernel": str, "variant": str, "outputs": dict, "findings": [_FINDING], "figures": dict}],
-        "controls": [_ROW],
+        "checks": [_CHECK],
+        "controls": [{**_ROW, "devices?": {"*": str}}],
         "problems": [{"kind": str, "message": str}],
     },
 }
@@ -53,7 +62,15 @@ _EQUAL = {"backend": str, "chip": str, "compiler": str, "options": [str], "image
 _BY_CHECKER = {
     "gates": {
         "seed": int,
-        "selection": {"paths": [str], "markers": str, "keywords": str, "backends": [str], "devices": [str]},
+        "selection": {
+            "paths": [str],
+            "markers": str,
+            "keywords": str,
+            "backends": [str],
+            "devices": [str],
+            "changed?": str,
+        },
+        "shard?": {"index": int, "count": int, "plan": str, "sources": str},
         "kernels": [_KERNEL],
         "checks": [{"figures": {"chips?": {"*": {"outcome": str, "detail": str}}}}],
         "folder?": str,

@@ -12,6 +12,8 @@ _LIMITS_GATE = "gate5"
 
 def summary_lines(predicate: Json) -> Iterator[str]:
     """A SUMMARY line for each backend that has checks, or one that says there were none."""
+    if predicate.get("checker") == "gates" and (shard := predicate.get("shard")):
+        yield f"PIECE {shard['index']}/{shard['count']} of a run; it counts only with the others, in kernelgate verify"
     backends = list(dict.fromkeys(check["backend"] for check in predicate["checks"]))
     for backend in backends or [None]:
         checks = [check for check in predicate["checks"] if check["backend"] == backend]

@@ -33,19 +33,42 @@ def objections(predicate: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         if check["outcome"] not in SETTLED and not _is_unreached(check):
             level = "incomplete" if check["outcome"] in UNSHOWN else "fail"
             yield level, f"{check['id']}: {check['outcome']}: {check['detail']}"
+    if shows_nothing(predicate):
+        # It is no fault of a shard or of a change to have got no kernel.
+        yield "incomplete" if is_part(predicate) else "fail", why_nothing(predicate)
     yield from (("fail", message) for message in missing_proof(predicate))
 
 
+def is_part(predicate: Mapping[str, Any]) -> bool:
+    """Whether `--kg-shard` or `--kg-changed` chose its kernels."""
+    return predicate.get("checker") == "gates" and ("shard" in predicate or "changed" in predicate["selection"])
+
+
+def shows_nothing(predicate: Mapping[str, Any]) -> bool:
+    return not any(check["outcome"] in ("pass", "known", "fail") for check in predicate["checks"])
+
+
+def why_nothing(predicate: Mapping[str, Any]) -> str:
+    if predicate["checks"] or predicate["problems"] or not is_part(predicate):
+        return "no kernel passed any gate, so the run shows nothing"
+    if "changed" not in predicate["selection"]:
+        return "no kernel fell to this piece, so it shows nothing"
+    whose = "of this piece " * ("shard" in predicate)
+    return f"no kernel {whose}was reached by a change since {predicate['selection']['changed']:.12}, so none was run"
+
+
 def missing_proof(predicate: Mapping[str, Any]) -> Iterator[str]:
-    """A run must pass something, and show that each gate that it passed can fail."""
-    checks, controls = predicate["checks"], predicate["controls"]
-    relied_on = {_scope(check) for check in checks if check["outcome"] in ("pass", "known")}
-    if not relied_on and not any(check["outcome"] == "fail" for check in checks):
-        yield "no kernel passed any gate, so the run shows nothing"
-    for gate, backend, _ in sorted(
-        relied_on - {_scope(control) for control in controls if control["outcome"] == "red"}
-    ):
+    """A run must show that each gate that it passed can fail, on each device."""
+    relied_on = [check for check in predicate["checks"] if check["outcome"] in ("pass", "known")]
+    red = [control for control in predicate["controls"] if control["outcome"] == "red"]
+    unshown = set(map(_scope, relied_on)) - set(map(_scope, red))
+    for gate, backend, _ in sorted(unshown):
         yield f"no control shows that {gate} can fail on {backend}"
+    used = {(_scope(check), check["device"]) for check in relied_on if "device" in check}
+    shown = {(_scope(row), device) for row in red for device, end in row.get("devices", {}).items() if end == "red"}
+    for scope, device in sorted(used - shown):
+        if scope not in unshown:
+            yield f"no control shows that {scope[0]} can fail on {device}"
 
 
 def _scope(row: Mapping[str, Any]) -> tuple[str, str, str]:

@@ -53,8 +53,8 @@ def device_names(runner: str, backend: str) -> list[str]:
     return names
 
 
-def open_device(runner: str, backend: str, choices: Sequence[str] = (), *, deep: bool = False) -> Device:
-    """Open the first device, or the one that a choice names.
+def alike_devices(runner: str, backend: str, choices: Sequence[str] = ()) -> list[int]:
+    """The index of the first device, or of the first that a choice names, and then of those that could stand for it.
 
     A choice is an index or a part of a name, for all backends or, as `opencl=1`, for one.
     """
@@ -62,7 +62,7 @@ def open_device(runner: str, backend: str, choices: Sequence[str] = (), *, deep:
     own = [choice.removeprefix(f"{backend}=") for choice in choices if choice.startswith(f"{backend}=")]
     shared = [choice for choice in choices if choice.partition("=")[0] not in BACKENDS]
     # A choice that is meant for the GPUs does not take the one CPU away.
-    choice = (own or (shared if backend != "cpu" else []) or ["0"])[-1]
+    choice = (own or (shared if backend != "cpu" else []) or [""])[-1]
     matches = [
         index
         for index, name in enumerate(names)
@@ -71,7 +71,19 @@ def open_device(runner: str, backend: str, choices: Sequence[str] = (), *, deep:
     if not matches:
         listing = "; ".join(f"{index}: {name}" for index, name in enumerate(names))
         raise UnavailableError(f"no device matches {choice!r}; there are {listing}")
-    device: Device = _adapter(runner, backend).open_device(backend, matches[0], deep)
+    return [index for index in matches if names[index] == names[matches[0]]]
+
+
+def count_gpus(runner: str, backend: str, choices: Sequence[str] = ()) -> int:
+    """How many of `alike_devices` are GPUs. It opens none."""
+    alike = alike_devices(runner, backend, choices)
+    is_gpu = _adapter(runner, backend).is_gpu(alike[0]) if backend == "opencl" else backend != "cpu"
+    return len(alike) if is_gpu else 0
+
+
+def open_device(runner: str, backend: str, choices: Sequence[str] = (), *, deep: bool = False) -> Device:
+    """Open the first of `alike_devices`."""
+    device: Device = _adapter(runner, backend).open_device(backend, alike_devices(runner, backend, choices)[0], deep)
     return device
 
 

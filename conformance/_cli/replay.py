@@ -104,7 +104,9 @@ def _files(receipt: Receipt, allowed: list[Path]) -> tuple[list[Path], list[str]
         for name in names
         if not found[name]
     ]
-    return [file for file in found.values() if file], refusals
+    # Gate 5 asks what the other declarations launch, and a shard has checks of only some.
+    others = (declaring.get(receipt.path(entry["file"]) or "") for entry in receipt.declarations)
+    return list(dict.fromkeys(filter(None, (*found.values(), *others)))), refusals
 
 
 def _options(predicate: Json, name: str, devices: list[str] | None) -> Iterator[str]:

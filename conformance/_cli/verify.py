@@ -13,6 +13,7 @@ from kernelgate._verifying.evidence import Evidence
 from kernelgate._verifying.freshness import ask_fresh
 from kernelgate._verifying.integrity import ask_intact
 from kernelgate._verifying.passing import ask_passed
+from kernelgate._verifying.pieces import ask_whole
 from kernelgate._verifying.policy import Policy, policy_at, policy_in_tree, read_signers
 from kernelgate._verifying.policy_changes import relaxations
 from kernelgate._verifying.receipt import Problem, Receipt
@@ -77,6 +78,7 @@ def _verify(arguments: argparse.Namespace, here: Path) -> int:
     if policy is None and not arguments.no_policy:
         _refuse_unseen_policy(receipts, arguments.policy_from, here)
     ask_intact(receipts, signers)
+    ask_whole(receipts)
     ask_fresh(receipts)
     if policy is None and (required or arguments.within or arguments.policy_from is not None):
         policy = _default_policy(receipts, here, arguments.within, () if required else (Requirement(),))

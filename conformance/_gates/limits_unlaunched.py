@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from kernelgate._gates.trial import Finding, Report
 from kernelgate._session.image_harness import ImageHarness
@@ -11,15 +12,17 @@ _SHOWN = 8
 _RECORDED = 1000
 
 
-def add_unlaunched(report: Report, own: Sequence[ImageHarness], others: Iterable[ImageHarness], is_error: bool) -> None:
-    """`others` are those of the other variants, and of declarations that share a file. Each costs a trace."""
+def add_unlaunched(
+    report: Report, own: Sequence[ImageHarness], others: Iterable[set[tuple[Path, str]]], is_error: bool
+) -> None:
+    """`others` are what the other variants launch, and declarations that share a file. Each may cost a trace."""
     left = {kernel for harness in own for kernel in harness.held()}
-    for harness in itertools.chain(own, others):
-        launched = {(path, cuda_symbols.plain_name(name)) for path, name in harness.launched}
+    for spelt in itertools.chain((harness.launched for harness in own), others):
+        launched = {(path, cuda_symbols.plain_name(name)) for path, name in spelt}
         # A kernel that is listed by its symbol, as an overload is, answers to nothing else.
         left = {
             (path, name)
-            for path, name in left - harness.launched
+            for path, name in left - spelt
             if name.startswith("_Z") or (path, cuda_symbols.plain_name(name)) not in launched
         }
         if not left:

@@ -4,11 +4,10 @@ So it sees the same program, with all that conftest.py files did, and never fork
 """
 
 import faulthandler
+import functools
 import os
 import resource
 import sys
-import threading
-import time
 from collections.abc import Generator
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -41,6 +40,8 @@ _DISABLED = {
     "report_log": None,
     "htmlpath": None,
     "basetemp": None,
+    "kg_receipt": None,
+    "kg_changed": None,
 }
 
 
@@ -81,8 +82,8 @@ class _Server:
         try:
             while True:
                 method, *arguments = self._connection.recv()
-                answer = self._check(session, *arguments) if method == "check" else self._checker.probe(*arguments)
-                self._connection.send(answer)
+                serve = functools.partial(self._check, session) if method == "check" else getattr(self._checker, method)
+                self._connection.send(serve(*arguments))
         except EOFError:
             # Finishing the session would write reports and caches over the first pytest's.
             os._exit(0)
@@ -111,17 +112,10 @@ class _Server:
         return dict(getattr(self._modules[0].obj, REGISTRY, {})) if self._modules else {}
 
 
-def _exit_with_parent(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(1)
-    os._exit(1)
-
-
 def main() -> None:
     connection_descriptor, status_descriptor = map(int, sys.argv[1:])
     connection = Connection(connection_descriptor)
     os.set_inheritable(connection_descriptor, False)
-    threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
     # Crashes are routine here, and each would leave a core file as large as the buffers.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     greeting = connection.recv()

@@ -1,7 +1,9 @@
 """The end of a run: its receipt, its exit status, and the lines that say both."""
 
+import contextlib
 import os
 import secrets
+import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +12,8 @@ from typing import Any
 import pytest
 
 from kernelgate._plugin import options
-from kernelgate._plugin.recorder import RESULT
+from kernelgate._plugin.recorder import Recorder
+from kernelgate._project import InputError
 from kernelgate._session.ledger import Ledger, state_folder
 from kernelgate.receipts import _statement
 from kernelgate.receipts._files import can_write
@@ -21,6 +24,8 @@ from kernelgate.references._errors import DeclarationError, require_known
 from kernelgate.runners._backends import BACKENDS
 
 _SHOWN_OBJECTIONS = 20
+_ROOM_BYTES = 256 << 10
+_ROOM_BYTES_PER_CHECK = 8 << 10
 
 
 def check_options(config: pytest.Config) -> None:
@@ -33,19 +38,38 @@ def check_options(config: pytest.Config) -> None:
         raise pytest.UsageError(f"--receipt={named} is not a file that can be written")
 
 
-def close_run(
-    session: pytest.Session,
-    plans: Sequence[dict[str, Any]],
-    tree: dict[str, Any],
-    reports: Sequence[pytest.TestReport],
-    collection_reports: Sequence[pytest.CollectReport],
-    interruption: str | None,
-    started: float,
-) -> list[str]:
+def find_changes(config: pytest.Config) -> dict[str, Any] | None:
+    """A replay has its plan, whatever the project's addopts say."""
+    if (revision := config.getoption("kg_changed")) is None or config.getoption("kg_replay_plan"):
+        return None
+    from kernelgate._session.changes import changes_since
+
+    try:
+        return changes_since(revision, config.rootpath.resolve())
+    except InputError as error:
+        raise pytest.UsageError(f"--kg-changed={error}") from None
+
+
+class Room:
+    """Disk space that is held for the receipt, in case the run fills the rest. Its file has no name."""
+
+    def __init__(self, config: pytest.Config, check_count: int) -> None:
+        self._file = contextlib.ExitStack()
+        config.add_cleanup(self.release)
+        folder = next(parent for parent in _named_receipt(config).parents if os.path.isdir(parent))
+        with contextlib.suppress(OSError):
+            file = self._file.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
+            os.posix_fallocate(file.fileno(), 0, _ROOM_BYTES + _ROOM_BYTES_PER_CHECK * check_count)
+
+    def release(self) -> None:
+        self._file.close()
+
+
+def close_run(session: pytest.Session, run: Recorder, collection_reports: Sequence[pytest.CollectReport]) -> list[str]:
     config = session.config
-    ledger = Ledger(config.rootpath, plans, tree)
-    for report in reports:
-        ledger.record(getattr(report, RESULT))
+    ledger = Ledger(config.rootpath, run.plans, run.collected.tree)
+    for worker, result in run.results:
+        ledger.record(worker, result)
     for collected in collection_reports:
         if collected.failed:
             last_line = collected.longreprtext.strip().rpartition("\n")[2].removeprefix("E ").strip()
@@ -53,7 +77,7 @@ def close_run(
         else:
             why = collected.longrepr[2] if isinstance(collected.longrepr, tuple | list) else ""
             ledger.add_problem("module-skipped", f"{collected.nodeid} {SKIPPED_WHOLE}: {why}")
-    if interruption:
+    for interruption in run.interruptions:
         ledger.add_problem("interrupted", interruption)
     selection = {
         "paths": [str(argument) for argument in config.args],
@@ -64,21 +88,46 @@ def close_run(
         "devices": config.getoption("kg_device") or [],
         "timeout": config.getoption("kg_timeout"),
         "deep_seconds": config.getoption("kg_deep_seconds"),
-    }
-    statement = ledger.statement(options.seed(config), selection, started)
+    } | ({"changed": run.changes["base"]} if run.changes else {})
+    statement = ledger.statement(options.seed(config), selection, run.started)
+    if any(plan.get("is_remote") for plan in run.plans.values()) and (unlike := _unlike_here(statement, config)):
+        for name in unlike:
+            ledger.add_problem("changed", f"{name} is not the same here as on the hosts that ran the checks")
+        statement = ledger.statement(options.seed(config), selection, run.started)
     predicate = statement["predicate"]
-    lines = _lines(config, predicate)
-    failed = predicate["verdict"] in ("fail", "void")
-    path = _receipt_path(config, started)
+    if run.room is not None:
+        run.room.release()
+    path = _receipt_path(config, run.started)
+    failure = _write(statement, path)
+    if failure or predicate["verdict"] in ("fail", "void"):
+        session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+    elif session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+        session.exitstatus = pytest.ExitCode.OK  # A shard, or a change, that got no kernel.
+    written = f"receipt: {os.path.relpath(path, config.invocation_params.dir)} ({predicate['verdict']})"
+    return [*run.notes, *_lines(config, predicate), failure or written]
+
+
+def _unlike_here(statement: dict[str, Any], config: pytest.Config) -> list[str]:
+    """The receipt names this checkout's commit, so other hosts must have had its files."""
+    from kernelgate._verifying.freshness import ask_fresh
+    from kernelgate._verifying.receipt import Receipt
+
+    receipt = Receipt(str(_named_receipt(config)), statement, root=config.rootpath.resolve())
+    ask_fresh([receipt])
+    return [problem.subject for problem in receipt.problems]
+
+
+def _write(statement: dict[str, Any], path: Path) -> str | None:
+    """Returns why it could not."""
     try:
         _statement.write(statement, path)
-        lines.append(f"receipt: {os.path.relpath(path, config.invocation_params.dir)} ({predicate['verdict']})")
     except OSError as error:
-        failed = True
-        lines.append(f"the receipt could not be written to {path}: {error.strerror}")
-    if failed and session.exitstatus == pytest.ExitCode.OK:
-        session.exitstatus = pytest.ExitCode.TESTS_FAILED
-    return lines
+        # An earlier run's receipt must not be taken for this one's.
+        with contextlib.suppress(OSError):
+            if path.is_file():
+                path.resolve().unlink()
+        return f"the receipt could not be written to {path}: {error.strerror}"
+    return None
 
 
 def _lines(config: pytest.Config, predicate: dict[str, Any]) -> list[str]:
@@ -102,10 +151,17 @@ def _lines(config: pytest.Config, predicate: dict[str, Any]) -> list[str]:
     return [*lines, *summary_lines(predicate)]
 
 
-def _receipt_path(config: pytest.Config, started: float) -> Path:
+def _named_receipt(config: pytest.Config) -> Path:
+    """The receipt's path, if `--receipt` names it, or else that of a file in its folder."""
     if (named := config.getoption("kg_receipt")) is not None:
         return config.invocation_params.dir / str(named)
-    folder: Path = config.rootpath / config.getini("kg_receipts")
-    if folder.parent.name == ".kernelgate":
+    return config.rootpath / str(config.getini("kg_receipts")) / "receipt.json"
+
+
+def _receipt_path(config: pytest.Config, started: float) -> Path:
+    path = _named_receipt(config)
+    if config.getoption("kg_receipt") is not None:
+        return path
+    if path.parent.parent.name == ".kernelgate":
         state_folder(config.rootpath)
-    return folder / f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime(started))}-{secrets.token_hex(3)}.json"
+    return path.with_name(f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime(started))}-{secrets.token_hex(3)}.json")

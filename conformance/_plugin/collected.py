@@ -1,5 +1,6 @@
 """Watch the collection, so that a receipt can tell what each file declares beside what the run selected."""
 
+import functools
 from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,20 +17,14 @@ REGISTRY = "__kernelgate_kernels__"
 
 
 class Collected:
-    """`deliver` gets the receipt's fields, once a collection that met a declaring file has ended."""
+    """`tree` has the receipt's fields about the project, or none if no declaring file was met."""
 
-    def __init__(
-        self,
-        config: pytest.Config,
-        mentions_kernelgate: Callable[[Path], bool],
-        deliver: Callable[[dict[str, Any]], None],
-    ) -> None:
+    def __init__(self, config: pytest.Config, mentions_kernelgate: Callable[[Path], bool]) -> None:
         self._config = config
         self._mentions_kernelgate = mentions_kernelgate
         self._is_collecting = False
         self._modules: list[pytest.Module] = []
         self._reads: Reads | None = None
-        self._deliver = deliver
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection(self) -> Generator[None, object, object]:
@@ -39,7 +34,6 @@ class Collected:
             return (yield)
         finally:
             self._is_collecting = False
-            self._describe()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_make_collect_report(
@@ -63,7 +57,9 @@ class Collected:
             self._reads = Reads(top_of(self._config.rootpath.resolve()))
         return self._reads
 
-    def _describe(self) -> None:
+    @functools.cached_property
+    def tree(self) -> dict[str, Any]:
+        """Ask only once every module is imported."""
         # A module that failed, or that --lf passed over, was never imported.
         modules = {
             node.nodeid: module
@@ -71,8 +67,9 @@ class Collected:
             if (module := getattr(node, "_obj", None)) is not None
             and (REGISTRY in vars(module) or (self._reads and node.path.name.startswith("contract_")))
         }
-        if modules:
-            from kernelgate._session.declarations import describe_tree
+        if not modules:
+            return {}
+        from kernelgate._session.declarations import describe_tree
 
-            reads, loaded = (self._reads.paths, self._reads.loaded) if self._reads else ({}, {})
-            self._deliver(describe_tree(self._config.rootpath.resolve(), modules, reads, loaded))
+        reads, loaded = (self._reads.paths, self._reads.loaded) if self._reads else ({}, {})
+        return describe_tree(self._config.rootpath.resolve(), modules, reads, loaded)

@@ -15,6 +15,7 @@ import pytest
 from kernelgate._declare.parts import Plant
 from kernelgate._declare.valid import ValidCode
 from kernelgate._gates.catalog import GATES
+from kernelgate._session.full_disk import FullDiskError, refuse_if_disk_is_full
 from kernelgate._session.ledger import state_folder
 from kernelgate._session.outcomes import settle, settle_control
 from kernelgate._session.request import Answer, Declared, Request
@@ -75,7 +76,11 @@ class GateItem(pytest.Item):
         # A failure is kept, so that a rerun cannot turn a flaky kernel green.
         if self._result is None or self._result["outcome"] not in ("fail", "missed"):
             started = time.monotonic()
-            self._result = self._run() | {"seconds": round(time.monotonic() - started, 3)}
+            try:
+                result = self._run()
+            except FullDiskError as error:
+                result = {"outcome": "not run", "detail": str(error)}
+            self._result = result | {"seconds": round(time.monotonic() - started, 3)}
         self._conclude(self._result)
 
     def _run(self) -> dict[str, Any]:
@@ -91,6 +96,7 @@ class GateItem(pytest.Item):
         saved = str(saved_failure) if saved_failure else None
         answer = self._planner.check(self.kernel, replace(self.request, plant=plant, saved_failure=saved))
         self.add_report_section("call", "worker", printable(answer.output))
+        refuse_if_disk_is_full(answer)
         if answer.cause is not None and plant is None and self.config.getoption("usepdb"):
             self._cause = answer.cause
         return answer
@@ -145,6 +151,8 @@ class CheckItem(GateItem):
         settings = self._planner.settings
         target = f"{os.path.relpath(self.path, self.config.invocation_params.dir)}::{self.kernel.name}::{self.name}"
         flags = [f"--kg-seed={settings.seed}", *(f"--kg-device={choice}" for choice in settings.devices)]
+        if settings.turn and (index := self._planner.reach.index(self.runner, self.backend)):
+            flags.append(f"--kg-device={self.backend}={index}")
         flags += ["--kg-deep"] * (settings.deep_seconds is not None)
         yield f"  again: {shlex.join(['pytest', target, *flags])}"
 

@@ -2,7 +2,7 @@
 
 import argparse
 import math
-import secrets
+import os
 from typing import Any
 
 import pytest
@@ -10,11 +10,14 @@ import pytest
 DEFAULT_SEED = 7
 # JSON numbers are exact up to here.
 _SEED_LIMIT = 2**53
+_MOST_SHARDS = 10_000
+#: The key of what the xdist controller tells each worker.
+ORDERS = "kernelgate"
 
 
 def _seed(text: str) -> int:
     if text == "random":
-        return secrets.randbelow(2**32)
+        return int.from_bytes(os.urandom(4))
     if not text.isdecimal() or int(text) >= _SEED_LIMIT:
         raise argparse.ArgumentTypeError(f"{text!r} is not 'random' or a whole number below 2^53")
     return int(text)
@@ -28,6 +31,15 @@ def seconds(text: str) -> float:
     if not 0 < value < math.inf:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
     return value
+
+
+def _shard(text: str) -> tuple[int, int]:
+    index, _, count = text.partition("/")
+    if not (index.isdecimal() and count.isdecimal() and 1 <= int(index) <= int(count) <= _MOST_SHARDS):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not I/N with I from 1 to N, such as 2/4 (N up to {_MOST_SHARDS})"
+        )
+    return int(index), int(count)
 
 
 # Many projects define these names themselves, so each is ours only when it is free.
@@ -61,6 +73,8 @@ def add(parser: pytest.Parser) -> None:
         help="of search for each kernel (default: 30)",
     )
     group.addoption("--kg-in-process", action="store_true", help="run checks without a worker, as --pdb does")
+    group.addoption("--kg-shard", type=_shard, metavar="I/N", help="run piece I of N; `kernelgate verify` joins them")
+    group.addoption("--kg-changed", metavar="REV", help="run only the kernels that the changes since REV reach")
     # `kernelgate replay`'s own: a JSON list of the checks to keep.
     group.addoption("--kg-replay-plan", help=argparse.SUPPRESS)
     parser.addini("kg_receipts", "the folder for receipts that --receipt does not name", default=".kernelgate/receipts")
@@ -82,13 +96,19 @@ def named_backends(config: pytest.Config) -> list[str]:
     return list(dict.fromkeys(name.strip() for text in listed for name in text.split(",")))
 
 
+def orders(config: pytest.Config) -> dict[str, Any]:
+    """What the controller has told this process, if it is an xdist worker."""
+    given: dict[str, Any] = getattr(config, "workerinput", {}).get(ORDERS, {})
+    return given
+
+
 def seed(config: pytest.Config) -> int:
     """An xdist worker takes the controller's, since each would draw a random one of its own."""
-    given = getattr(config, "workerinput", {}).get("kernelgate_seed", config.getoption("kg_seed"))
+    given = orders(config).get("seed", config.getoption("kg_seed"))
     return DEFAULT_SEED if given is None else int(given)
 
 
 def any_given(config: pytest.Config) -> bool:
     return config.getoption("kg_deep") or any(
-        config.getoption(f"kg_{name}") is not None for name in (*_WITH_SHORT_FORMS, "seed")
+        config.getoption(f"kg_{name}") is not None for name in (*_WITH_SHORT_FORMS, "seed", "shard", "changed")
     )

@@ -1,18 +1,24 @@
 """Turn kernels into tests, add the controls that go with them, and run both."""
 
+import json
 from collections.abc import Generator, Iterable
+from pathlib import Path
 from typing import Any
 
 import pytest
 
+import kernelgate
 from kernelgate._declare.kernel import Kernel
 from kernelgate._plugin import options
 from kernelgate._plugin.control_plan import plan_controls
 from kernelgate._plugin.items import CheckItem, ControlItem, GateItem, KernelNode
 from kernelgate._plugin.reach import LIMITS, Reach
-from kernelgate._plugin.recorder import PLAN, RESULT, Recorder
+from kernelgate._plugin.recorder import RESULT, Recorder
+from kernelgate._plugin.shards import describe_piece, piece_of
+from kernelgate._plugin.work import describe_work
 from kernelgate._project import InputError
 from kernelgate._session import records
+from kernelgate._session.portable import Portable, host_fingerprint
 from kernelgate._session.request import Answer, Checks, Declared, Relative, Request, Settings
 from kernelgate._session.sanitizers import sanitize, sanitizer_for, why_missing
 from kernelgate._session.status import Status
@@ -32,16 +38,22 @@ class Planner:
         self._config = config
         self._named = options.named_backends(config)
         self._nodes: dict[str, KernelNode] = {}
-        self._plan: dict[str, Any] | None = None
-        self._plan_is_sent = False
+        self._records: dict[str, dict[str, Any]] = {}
+        #: The collected kernels that name each file, by backend.
+        self._users: dict[tuple[str, Path], dict[Kernel, None]] = {}
+        self._portable = Portable(config.rootpath)
+        self._orders = options.orders(config)
+        #: Whether `-n auto` has more workers than GPUs, and this is one too many. None until a GPU is met.
+        self._is_spare: bool | None = None if self._orders.get("gpu_each") else False
         self.settings = Settings(
             seed=options.seed(config),
             devices=tuple(config.getoption("kg_device") or ()),
             timeout=config.getoption("kg_timeout"),
             deep_seconds=config.getoption("kg_deep_seconds") if config.getoption("kg_deep") else None,
+            turn=self._orders.get("turn", 0),
         )
         self._checks = self._new_checks()
-        self.reach = Reach(config.rootpath, self._named, self._checks.probe)
+        self.reach = Reach(config.rootpath, self._named, self._probe)
         #: A twin's outcome, which all the controls planted in it share.
         self.twins: dict[tuple[Declared, Request], dict[str, Any]] = {}
 
@@ -62,6 +74,9 @@ class Planner:
                 raise module.CollectError(str(error)) from None
             except DeclarationError as error:
                 raise module.CollectError(f"{kernel.file.name}:{kernel.line}: kernel {kernel.name}: {error}") from None
+        for kernel in (node.kernel for node in nodes if isinstance(node.kernel, Kernel)):
+            for key in ((backend, path) for backend, build in kernel.builds.items() for path in build.paths):
+                self._users.setdefault(key, {})[kernel] = None
         self._nodes |= {node.nodeid: node for node in nodes}
         return list(nodes)
 
@@ -89,33 +104,71 @@ class Planner:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> Generator[None, None, None]:
         """Here, and at the front, the controls are out of reach of every way to select or stop."""
-        checks = [item for item in session.items if isinstance(item, CheckItem)]
+        recorder = Recorder.of(self._config)
+        selected = _checks_among(session.items)
+        shard = self._narrow(session, recorder)
+        checks = _checks_among(session.items)
+        if self._is_spare:
+            session.items[:] = [item for item in session.items if not isinstance(item, CheckItem)]
+            self._orders["channel"].send(json.dumps({"work": {"is_spare": True}}))
+            return (yield)
         controls = plan_controls(session, self, [check for check in checks if not self.why_not_run(check)])
         session.items[:0] = controls
-        self._plan = self._describe(checks, controls)
-        if hasattr(self._config, "workeroutput"):
-            self._config.workeroutput[PLAN] = self._plan
+        plan = self._describe(selected, checks, controls) | {"shard": shard, "tree": recorder.collected.tree}
+        if self._orders:
+            work = describe_work(self.reach, checks, controls, whole_kernels=self._orders["whole_kernels"])
+            self._orders["channel"].send(json.dumps({"plan": plan, "work": work}))
         else:
-            recorder = self._config.pluginmanager.get_plugin(Recorder.NAME)
-            assert isinstance(recorder, Recorder)
-            recorder.add_plan(self._plan)
-            self._plan_is_sent = True
-        yield
+            recorder.add_plan("", plan)
+        return (yield)
+
+    def _narrow(self, session: pytest.Session, recorder: Recorder) -> dict[str, Any] | None:
+        """Apply `--kg-changed` and then `--kg-shard`, and return what a receipt says of the latter."""
+        kept, shard, tree = list(session.items), None, recorder.collected.tree
+        if recorder.changes is not None:
+            reached = self._reached(_kernel_ids(kept), recorder.changes, tree)
+            kept = [item for item in kept if not isinstance(item, CheckItem) or item.kernel_id in reached]
+        if (piece := self._config.getoption("kg_shard")) and not self._config.getoption("kg_replay_plan"):
+            index, count = piece
+            kernels = [self._portable.kernel(self._record(key)) for key in _kernel_ids(kept)]
+            deep = self.settings.deep_seconds is not None
+            shard = describe_piece(index, count, _checks_among(kept), kernels, tree, deep=deep)
+            kept = piece_of(kept, index, count)
+        if len(kept) < len(session.items):
+            staying = set(map(id, kept))
+            self._config.hook.pytest_deselected(items=[item for item in session.items if id(item) not in staying])
+            session.items[:] = kept
+        return shard
+
+    def _reached(self, kernel_ids: Iterable[str], changed: dict[str, Any], tree: dict[str, Any]) -> set[str]:
+        from kernelgate._session.changes import Changes
+
+        changes = Changes(self._config.rootpath.resolve(), changed, tree)
+        return {
+            key
+            for key, kernel in ((key, self._nodes[key].kernel) for key in kernel_ids)
+            if changes.reach(kernel, self._record(key), counts_launchers=self.reach.unlaunched(kernel) == "error")
+        }
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if not self._plan_is_sent:
-            self._plan_is_sent = True
-            setattr(report, PLAN, self._plan)
         if isinstance(item, GateItem) and (report.when == "call" or (report.when == "setup" and not report.passed)):
-            setattr(report, RESULT, item.result_for(report))
+            setattr(report, RESULT, self._portable.result(item.result_for(report)))
         return report
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:
         if isinstance(self._checks, Worker):
             self._checks.close()
+
+    def _probe(self, runner: str, backend: str) -> dict[str, Any]:
+        """A spare worker opens no GPU. It supposes a device, so that it collects any check that is named."""
+        if self._is_spare is None and (count := self._checks.count_gpus(runner, backend)):
+            self._is_spare = self.settings.turn >= count
+            if self._is_spare:
+                self.pytest_sessionfinish()
+        return {} if self._is_spare else self._checks.probe(runner, backend)
 
     def _new_checks(self) -> Checks:
         if self._config.getoption("usepdb") or self._config.getoption("kg_in_process"):
@@ -127,7 +180,9 @@ class Planner:
     def _new_worker(self) -> Worker:
         invocation = self._config.invocation_params
         greeting = {"args": [str(argument) for argument in invocation.args], "folder": str(invocation.dir)}
-        return Worker("kernelgate._plugin.child", greeting, self.settings, self._show_progress)
+        worker = Worker("kernelgate._plugin.child", greeting, self.settings, self._show_progress)
+        worker.sharers = self._orders.get("sharers", 1)
+        return worker
 
     def _show_progress(self, where: str) -> None:
         terminal = self._config.pluginmanager.get_plugin("terminalreporter")
@@ -138,37 +193,33 @@ class Planner:
 
     def _relatives(self, kernel: Declared, backend: str) -> list[Relative]:
         """The other collected kernels, selected or not, that name one of this one's files."""
-        paths = set(kernel.builds[backend].paths)
-        others = [node.kernel for node in self._nodes.values()]
-        return [
-            (other, self.reach.chips(other, backend))
-            for other in (others if kernel in others else ())
-            if isinstance(other, Kernel) and other is not kernel
-            if backend in other.builds and paths & set(other.builds[backend].paths)
-        ]
+        users = [self._users.get((backend, path), {}) for path in kernel.builds[backend].paths]
+        others = {other: None for each in users if kernel in each for other in each if other is not kernel}
+        return [(other, self.reach.chips(other, backend)) for other in others]
 
-    def _describe(self, checks: list[CheckItem], controls: list[ControlItem]) -> dict[str, Any]:
+    def _describe(
+        self, selected: list[CheckItem], checks: list[CheckItem], controls: list[ControlItem]
+    ) -> dict[str, Any]:
+        """`selected` are the checks before a shard or a change narrowed them."""
         planned = {check.kernel_id for check in checks}
         stranded = {
             kernel_id: self._why_stranded(node.kernel)
             for kernel_id, node in self._nodes.items()
             if not self.reach.backends(node.kernel)
         }
-        kernels = {
-            kernel_id: node.kernel for kernel_id, node in self._nodes.items() if kernel_id in planned | set(stranded)
-        }
-        used = {check.backend for check in checks if self.reach.has_device(check.kernel, check.backend)}
+        kernels = [key for key in self._nodes if key in planned or key in stranded]
+        used = self._with_device(checks)
         deviceless = {check.backend for check in checks if not self.why_not_run(check)} - used
         # Where other gates were asked for, gate 5 alone does not make a backend one that was run.
         ran = used | deviceless if all(check.gate == LIMITS for check in checks) else used
-        return {
+        plan: dict[str, Any] = {
+            "version": kernelgate.__version__,
+            "host": host_fingerprint(),
+            "is_narrowed": len(checks) < len(selected),
             "checks": [check.row() for check in checks],
             "controls": [control.row() for control in controls],
-            "kernels": [
-                self._record(key, kernel) | {"not_run": stranded.get(key, "")} for key, kernel in kernels.items()
-            ],
             "devices": [
-                probe["device"]
+                probe["device"] | {"index": probe["index"]}
                 for (_, backend), probe in self.reach.probes.items()
                 if "device" in probe and backend in used
             ],
@@ -177,13 +228,24 @@ class Planner:
                 for backend in BACKENDS
                 if backend not in ran
             ],
-            "problems": list(self._problems(checks, used)),
+            "problems": list(self._problems(selected, self._with_device(selected))),
         }
+        described = [self._portable.kernel(self._record(key) | {"not_run": stranded.get(key, "")}) for key in kernels]
+        # An id must stay as pytest has it, for its result to find it.
+        return plan | {key: self._portable.scrub(plan[key]) for key in ("not_run", "problems")} | {"kernels": described}
 
-    def _record(self, kernel_id: str, kernel: Declared) -> dict[str, Any]:
-        if not isinstance(kernel, Kernel):
-            return describe_valid(kernel_id, kernel)
-        return records.describe(kernel_id, kernel) | {"chips": [chip.name for chip in self.reach.chips(kernel)]}
+    def _with_device(self, checks: list[CheckItem]) -> set[str]:
+        return {check.backend for check in checks if self.reach.has_device(check.kernel, check.backend)}
+
+    def _record(self, key: str) -> dict[str, Any]:
+        if key not in self._records:
+            kernel = self._nodes[key].kernel
+            self._records[key] = (
+                records.describe(key, kernel) | {"chips": [chip.name for chip in self.reach.chips(kernel)]}
+                if isinstance(kernel, Kernel)
+                else describe_valid(key, kernel)
+            )
+        return self._records[key]
 
     def _problems(self, checks: list[CheckItem], used: set[str]) -> Iterable[dict[str, str]]:
         missing = {
@@ -219,3 +281,11 @@ class Planner:
             return f"it is declared only for {', '.join(kernel.builds)}"
         reasons = "; ".join(f"{backend}: {self.reach.unavailable(kernel, backend)}" for backend in kernel.builds)
         return reasons + next(filter(None, (self.reach.advice(kernel, backend) for backend in kernel.builds)), "")
+
+
+def _checks_among(items: Iterable[pytest.Item]) -> list[CheckItem]:
+    return [item for item in items if isinstance(item, CheckItem)]
+
+
+def _kernel_ids(items: Iterable[pytest.Item]) -> list[str]:
+    return list(dict.fromkeys(check.kernel_id for check in _checks_among(items)))

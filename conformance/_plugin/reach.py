@@ -38,6 +38,9 @@ class Reach:
     def chips(self, declared: Declared, backend: str | None = None) -> tuple[Chip, ...]:
         return tuple(chip for chip in self._chips.get(declared, ()) if backend in (None, chip.backend))
 
+    def unlaunched(self, declared: Declared) -> str | None:
+        return self._unlaunched.get(declared)
+
     def backends(self, declared: Declared) -> list[str]:
         """Those that were named, or else those where something can run."""
         own = [backend for backend in BACKENDS if backend in declared.builds]
@@ -73,6 +76,10 @@ class Reach:
             answer = {"unavailable": _NO_RUNNER} if runner == OFFLINE else self._probe(runner, backend)
             self.probes[runner, backend] = answer
         return self.probes[runner, backend]
+
+    def index(self, runner: str, backend: str) -> int | None:
+        """Of the device that this process uses, if it has one."""
+        return self.probes.get((runner, backend), {}).get("index")
 
     def why_not_run(self, declared: Declared, request: Request) -> str | None:
         backend = request.backend

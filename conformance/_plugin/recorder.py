@@ -1,24 +1,25 @@
 """Gather what a run did, in the process that reports it, and end it with a receipt.
 
-Under xdist that process collects nothing, so the plan and the results all arrive on test reports.
+Under xdist that process collects nothing. Each worker sends it a plan, and the results arrive on test reports.
 """
 
 import json
 import signal
 import threading
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from kernelgate._plugin import options
 from kernelgate._plugin.collected import Collected
 
-PLAN = "kernelgate_plan"
+if TYPE_CHECKING:
+    from kernelgate._plugin.closing import Room
+
 RESULT = "kernelgate_result"
-_TREE = "kernelgate_tree"
 
 
 def mentions_kernelgate(path: Path) -> bool:
@@ -33,28 +34,40 @@ class Recorder:
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._started = time.time()
         self._is_xdist_worker = hasattr(config, "workerinput")
-        self._plans: list[dict[str, Any]] = []
-        self._reports: list[pytest.TestReport] = []
         self._failed_collections: list[pytest.CollectReport] = []
-        self._interruption: str | None = None
         self._closing: list[str] = []
-        self._tree: dict[str, Any] = {}
-        config.pluginmanager.register(Collected(config, mentions_kernelgate, self._add_tree))
-        if options.any_given(config):
-            from kernelgate._plugin.closing import check_options
+        self.started = time.time()
+        #: By xdist's name for the worker, or by "" without xdist.
+        self.plans: dict[str, dict[str, Any]] = {}
+        #: Each with the name of its worker.
+        self.results: list[tuple[str, dict[str, Any]]] = []
+        self.interruptions: list[str] = []
+        self.notes: list[str] = []
+        self.room: Room | None = None
+        #: What `--kg-changed` found.
+        self.changes: dict[str, Any] | None = options.orders(config).get("changes")
+        self.collected = Collected(config, mentions_kernelgate)
+        config.pluginmanager.register(self.collected)
+        if options.any_given(config) and not self._is_xdist_worker:
+            from kernelgate._plugin.closing import check_options, find_changes
 
             check_options(config)
+            self.changes = find_changes(config)
 
-    def add_plan(self, plan: dict[str, Any]) -> None:
-        self._plans.append(plan)
-        if plan["checks"] and not self._is_xdist_worker:
+    @classmethod
+    def of(cls, config: pytest.Config) -> "Recorder":
+        recorder = config.pluginmanager.get_plugin(cls.NAME)
+        assert isinstance(recorder, cls)
+        return recorder
+
+    def add_plan(self, worker: str, plan: dict[str, Any]) -> None:
+        self.plans[worker] = plan
+        if plan["checks"] and self.room is None:
+            from kernelgate._plugin.closing import Room
+
+            self.room = Room(self._config, len(plan["checks"]))
             self._stop_cleanly_when_terminated()
-
-    def _add_tree(self, tree: dict[str, Any]) -> None:
-        self._tree = tree
-        getattr(self._config, "workeroutput", {})[_TREE] = tree
 
     def _stop_cleanly_when_terminated(self) -> None:
         """A cancelled CI job sends SIGTERM, and should leave a receipt as Ctrl-C does."""
@@ -67,19 +80,10 @@ class Recorder:
             self._config.add_cleanup(restore)
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_configure_node(self, node: Any) -> None:
-        node.workerinput["kernelgate_seed"] = options.seed(self._config)
+    def pytest_xdist_setupnodes(self, specs: Sequence[Any]) -> None:
+        from kernelgate._plugin.controller import Controller
 
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_testnodedown(self, node: Any) -> None:
-        output = getattr(node, "workeroutput", {})
-        self._tree = output.get(_TREE, self._tree)
-        if plan := output.get(PLAN):
-            self.add_plan(plan)
-
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_handlecrashitem(self, crashitem: str) -> None:
-        self._interruption = f"an xdist worker died in {crashitem}"
+        self._config.pluginmanager.register(Controller(self._config, self, specs))
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         if (path := self._config.getoption("kg_replay_plan")) is not None:
@@ -96,18 +100,16 @@ class Recorder:
             self._failed_collections.append(report)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if plan := getattr(report, PLAN, None):
-            self.add_plan(plan)
-        if hasattr(report, RESULT):
-            self._reports.append(report)
+        if hasattr(report, RESULT) and not self._is_xdist_worker:
+            self.results.append((getattr(report, "worker_id", ""), getattr(report, RESULT)))
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         # pytest stops for collection errors and for -x by raising subclasses, which other entries explain.
         if excinfo.type in (KeyboardInterrupt, pytest.exit.Exception):
-            self._interruption = "the run was interrupted"
+            self.interruptions.append("the run was interrupted")
 
     def pytest_internalerror(self) -> None:
-        self._interruption = "pytest stopped with an internal error"
+        self.interruptions.append("pytest stopped with an internal error")
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
@@ -117,17 +119,16 @@ class Recorder:
             return
         root = config.rootpath
         ours = [report for report in self._failed_collections if mentions_kernelgate(root / report.fspath)]
-        ran_other_tests = session.testscollected > 0 and not any(plan["checks"] for plan in self._plans)
+        has_checks = self.results or any(plan["checks"] for plan in self.plans.values())
+        ran_other_tests = session.testscollected > 0 and not has_checks
         broken_contract = any(report.failed and Path(report.fspath).name.startswith("contract_") for report in ours)
-        met_kernels = self._plans or any(Path(report.fspath).name.startswith("contract_") for report in ours)
+        met_kernels = has_checks or self.plans or any(Path(each.fspath).name.startswith("contract_") for each in ours)
         if not options.any_given(config) and (not met_kernels or (ran_other_tests and not broken_contract)):
             return
         from kernelgate._plugin.closing import close_run
 
         errors = [report for report in self._failed_collections if report.failed or report in ours]
-        self._closing = close_run(
-            session, self._plans, self._tree, self._reports, errors, self._interruption, self._started
-        )
+        self._closing = close_run(session, self, errors)
 
     @pytest.hookimpl(trylast=True)
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import traceback
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -16,7 +17,7 @@ from kernelgate._session.harness import Harness
 from kernelgate._session.image_harness import ImageHarness
 from kernelgate._session.request import Answer, Declared, Relative, Request, Settings
 from kernelgate._session.status import Status
-from kernelgate.runners._backends import open_device
+from kernelgate.runners._backends import alike_devices, count_gpus, open_device
 from kernelgate.runners._compilers.cache import default_folder
 from kernelgate.runners._device import Device, ImageDevice
 from kernelgate.runners._errors import DeviceLostError, KernelFaultError, UnavailableError
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     from kernelgate._session.limits_check import LimitsCheck
 
 _GATES = {"gate1": nonfinite.run, "gate2": repeat.run, "gate3": shapes.run, "gate4": sums.run, "gate5": limits.run}
+# A kernel's checks follow each other, so only controls and `replaces` come back to an earlier harness.
+_MOST_HARNESSES = 32
 
 
 @dataclass(frozen=True)
@@ -40,14 +43,22 @@ class Checker:
         self._settings = settings
         self._status = status
         self._devices: dict[tuple[str, str], Device] = {}
+        self._indices: dict[tuple[str, str], int] = {}
+        #: The most recently used is last.
         self._harnesses: dict[_Key, Harness] = {}
 
     def probe(self, runner: str, backend: str) -> dict[str, Any]:
-        """A device's description, or why there is none."""
+        """A device's description and index, or why there is none."""
         try:
-            return {"device": asdict(self._device(runner, backend).info)}
+            return {"device": asdict(self._device(runner, backend).info), "index": self._indices[runner, backend]}
         except UnavailableError as error:
             return {"unavailable": str(error)}
+
+    def count_gpus(self, runner: str, backend: str) -> int:
+        try:
+            return count_gpus(runner, backend, self._settings.devices)
+        except UnavailableError:
+            return 0
 
     def check(self, kernel: Declared, request: Request, relatives: Sequence[Relative] = ()) -> Answer:
         try:
@@ -114,7 +125,10 @@ class Checker:
         return answer
 
     def _harness(self, key: _Key) -> Harness:
-        if key not in self._harnesses:
+        if key in self._harnesses:
+            self._harnesses[key] = self._harnesses.pop(key)
+        else:
+            self._make_room()
             kernel = key.kernel
             if key.plant is not None:
                 kernel = kernel.planted(next(plant for plant in kernel.controls if plant.name == key.plant))
@@ -128,9 +142,16 @@ class Checker:
                 self._harnesses[key] = TorchHarness(kernel, variant, device, self._status)  # type: ignore[arg-type]
         return self._harnesses[key]
 
+    def _make_room(self) -> None:
+        if len(self._harnesses) >= _MOST_HARNESSES:
+            self._harnesses = dict(list(self._harnesses.items())[_MOST_HARNESSES // 2 :])
+            # A harness is in a cycle, and the collector does not know how much a driver holds for it.
+            gc.collect()
+
     def _device(self, runner: str, backend: str) -> Device:
-        if (runner, backend) not in self._devices:
-            self._devices[runner, backend] = open_device(
-                runner, backend, self._settings.devices, deep=self._settings.deep_seconds is not None
-            )
-        return self._devices[runner, backend]
+        if (key := (runner, backend)) not in self._devices:
+            settings = self._settings
+            alike = alike_devices(runner, backend, settings.devices)
+            index = self._indices[key] = alike[settings.turn % len(alike)]
+            self._devices[key] = open_device(runner, backend, [str(index)], deep=settings.deep_seconds is not None)
+        return self._devices[key]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from kernelgate._declare.kernel import Kernel
 from kernelgate._declare.parts import Plant
@@ -19,6 +20,8 @@ from kernelgate.runners._chips.table import Chip
 
 _TORCH = "a PyTorch or Triton kernel shows its launches only on a device; chips=[] holds it to that device alone"
 
+_Launched = set[tuple[Path, str]]
+
 
 class LimitsCheck:
     """`on_device` gives the harness of a kernel, variant, backend and control on the device at hand."""
@@ -26,8 +29,8 @@ class LimitsCheck:
     def __init__(self, status: Status, on_device: Callable[[Kernel, str, str, str | None], Harness]) -> None:
         self._status = status
         self._on_device = on_device
-        self._traces: dict[tuple[Kernel, str, tuple[Chip, ...]], list[ChipTrace]] = {}
-        self._traced_on_device: set[Harness] = set()
+        #: By kernel and variant, and by the chips or the backend that it was traced for. No image is kept.
+        self._launched: dict[tuple[Kernel, str, tuple[Chip, ...] | str], _Launched] = {}
 
     def answer(self, kernel: Kernel, request: Request, relatives: Sequence[Relative], live: Answer | None) -> Answer:
         """`live` is the device's answer, if there is a device."""
@@ -42,7 +45,7 @@ class LimitsCheck:
         traces = self._control_traces(kernel, request) if is_control else self._traced(kernel, request.variant, chips)
         report = limits_chips.report(traces)
         if _is_whole(report) and not any(trace.harness.cannot_load for trace in traces):
-            others = self._others(kernel, request.variant, chips, relatives)
+            others = self._others(kernel, request, relatives, on_device=False)
             add_unlaunched(report, [trace.harness for trace in traces], others, request.unlaunched == "error")
         answer = Answer(report, cause=next(filter(None, (trace.trial.launcher_error for trace in traces)), None))
         for trace in traces:
@@ -54,7 +57,7 @@ class LimitsCheck:
         harness = self._on_device(kernel, request.variant, request.backend, request.plant)
         assert isinstance(harness, ImageHarness)
         if request.unlaunched and not request.chips:
-            others = self._others_on_device(kernel, request, relatives)
+            others = self._others(kernel, request, relatives, on_device=True)
             add_unlaunched(report, [harness], others, request.unlaunched == "error")
         if request.backend == "xpu":
             from kernelgate._gates.limits_card import add_card
@@ -62,9 +65,9 @@ class LimitsCheck:
             add_card(report, harness, request.chips, _plant(kernel, request))
 
     def _traced(self, kernel: Kernel, variant: str, chips: tuple[Chip, ...]) -> list[ChipTrace]:
-        if (kernel, variant, chips) not in self._traces:
-            self._traces[kernel, variant, chips] = limits_chips.trace_chips(kernel, variant, chips, self._status, {})
-        return self._traces[kernel, variant, chips]
+        traces = limits_chips.trace_chips(kernel, variant, chips, self._status, {})
+        self._launched[kernel, variant, chips] = set().union(*(trace.harness.launched for trace in traces))
+        return traces
 
     def _control_traces(self, twin: Kernel, request: Request) -> list[ChipTrace]:
         plant = _plant(twin, request)
@@ -77,25 +80,25 @@ class LimitsCheck:
         return limits_chips.trace_chips(kernel, request.variant, chips, self._status, plant.usage if plant else {})
 
     def _others(
-        self, kernel: Kernel, variant: str, chips: tuple[Chip, ...], relatives: Sequence[Relative]
-    ) -> Iterator[ImageHarness]:
-        for other, other_chips in [(kernel, chips), *relatives]:
-            for each in other.variant_values:
-                if (other, each) != (kernel, variant):
-                    yield from (trace.harness for trace in self._traced(other, each, other_chips or chips))
-
-    def _others_on_device(
-        self, kernel: Kernel, request: Request, relatives: Sequence[Relative]
-    ) -> Iterator[ImageHarness]:
-        for other in [kernel, *(other for other, _ in relatives)]:
-            for variant in other.variant_values:
-                if (other, variant) != (kernel, request.variant):
-                    harness = self._on_device(other, variant, request.backend, None)
-                    assert isinstance(harness, ImageHarness)
-                    if harness not in self._traced_on_device:
-                        self._traced_on_device.add(harness)
-                        limits.run(Trial(harness, seed=0))
-                    yield harness
+        self, kernel: Kernel, request: Request, relatives: Sequence[Relative], *, on_device: bool
+    ) -> Iterator[_Launched]:
+        """What the other variants and the relatives launch: first all that is known, and then what costs a trace."""
+        keys = [
+            (other, variant, request.backend if on_device else chips or request.chips)
+            for other, chips in [(kernel, request.chips), *relatives]
+            for variant in other.variant_values
+            if (other, variant) != (kernel, request.variant)
+        ]
+        yield set().union(*(self._launched.get(key, ()) for key in keys))
+        for other, variant, place in (key for key in keys if key not in self._launched):
+            if isinstance(place, str):
+                harness = self._on_device(other, variant, place, None)
+                assert isinstance(harness, ImageHarness)
+                limits.run(Trial(harness, seed=0))
+                self._launched[other, variant, place] = harness.launched
+            else:
+                self._traced(other, variant, place)
+            yield self._launched[other, variant, place]
 
 
 def _plant(twin: Kernel, request: Request) -> Plant | None:

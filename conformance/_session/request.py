@@ -21,6 +21,8 @@ class Settings:
     timeout: float = 30.0
     #: How long `--kg-deep` searches for each kernel, or None without it.
     deep_seconds: float | None = None
+    #: The xdist workers of a host take its devices in turn, and this is ours.
+    turn: int = 0
 
 
 @dataclass(frozen=True)
@@ -67,5 +69,7 @@ class Checks(Protocol):
     """A `Checker` in this process, or a `Worker` that holds one."""
 
     def probe(self, runner: str, backend: str) -> dict[str, Any]: ...
+
+    def count_gpus(self, runner: str, backend: str) -> int: ...
 
     def check(self, kernel: Declared, request: Request, relatives: Sequence[Relative] = ()) -> Answer: ...

@@ -1,6 +1,7 @@
 """A long-lived process that runs checks, so that a crash or a hang costs one check and not the run."""
 
 import contextlib
+import fcntl
 import os
 import signal
 import subprocess
@@ -9,7 +10,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection, Pipe
-from typing import Any
+from typing import IO, Any
 
 from kernelgate._gates.trial import Finding, Report
 from kernelgate._session.request import Answer, Declared, Relative, Request, Settings
@@ -21,6 +22,7 @@ _LEAST_PATIENCE_SECONDS = 120.0
 _POLL_SECONDS = 0.25
 _PROGRESS_SECONDS = 20.0
 _LOG_BYTES = 8000
+_MOST_TORCH_THREADS = 4
 _TUNING = {
     # glibc would map and unmap each of NumPy's temporaries, and the page faults cost more than the arithmetic.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
@@ -28,6 +30,16 @@ _TUNING = {
     # The reference's matrices are small, and idle BLAS threads spin on the cores that a CPU device needs.
     "OPENBLAS_NUM_THREADS": "1",
 }
+
+
+def _cpu_share(workers: int) -> dict[str, str]:
+    """The settings for one of so many workers on this host."""
+    cores = len(os.sched_getaffinity(0))
+    # PyTorch splits a sum by its number of threads, so that number must not depend on the number of workers.
+    settings = {"OMP_NUM_THREADS": str(min(cores, _MOST_TORCH_THREADS))}
+    if workers > 1:
+        settings |= {"POCL_MAX_PTHREAD_COUNT": str(max(1, cores // workers)), "OMP_WAIT_POLICY": "PASSIVE"}
+    return settings
 
 
 class _DeathError(Exception):
@@ -50,6 +62,8 @@ class Worker:
         #: A tool to run the process under, and the settings that it reads.
         self.command: Sequence[str] = ()
         self.environment: Mapping[str, str] = {}
+        #: How many workers share this host's cores.
+        self.sharers = 1
         self._progress = progress
         self._subject = "the worker"
         self._process: subprocess.Popen[bytes] | None = None
@@ -62,6 +76,12 @@ class Worker:
             last_words = death.finding.log.rpartition("\n")[2]
             return {"unavailable": f"{death.finding.summary} while opening it. {last_words}".strip(), "crashed": True}
         return answer
+
+    def count_gpus(self, runner: str, backend: str) -> int:
+        try:
+            return int(self._ask("count_gpus", runner, backend))
+        except _DeathError:
+            return 0  # A probe dies likewise, and says how.
 
     def check(self, kernel: Declared, request: Request, relatives: Sequence[Relative] = ()) -> Answer:
         named = [(str(other.file), other.name, chips) for other, chips in relatives]
@@ -94,29 +114,33 @@ class Worker:
         self._resources.close()
 
     def _start(self) -> subprocess.Popen[bytes]:
-        self._log = self._resources.enter_context(tempfile.TemporaryFile("a+b"))  # noqa: SIM115
-        status_file = self._resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        self._log = self._resources.enter_context(_scratch_file())
+        status_file = self._resources.enter_context(_scratch_file())
         status_file.truncate(STATUS_BYTES)
         self._status = Status(status_file.fileno())
         ours, theirs = Pipe()
         self._connection: Connection = self._resources.enter_context(ours)
-        with theirs:
+        lifeline, held = os.pipe()
+        self._resources.callback(os.close, held)
+        with theirs, open(lifeline, "rb"):
             inherited = (theirs.fileno(), status_file.fileno())
             process = subprocess.Popen(
                 [*self.command, sys.executable, "-P", "-m", self._module, *map(str, inherited)],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
-                pass_fds=inherited,
+                pass_fds=(*inherited, lifeline),
                 start_new_session=True,
                 env={
                     **_TUNING,
+                    **_cpu_share(self.sharers),
                     **os.environ,
                     **self.environment,
                     "PYTHONPATH": os.pathsep.join(sys.path),
                     "PYTHONUNBUFFERED": "1",
                 },
             )
+            _kill_when_cut(lifeline, process.pid)
         self._connection.send({**self._greeting, "settings": self.settings})
         return process
 
@@ -165,6 +189,25 @@ class Worker:
         text = self._log.read().decode(errors="replace").strip()
         self._log.truncate(0)
         return text
+
+
+def _scratch_file() -> IO[bytes]:
+    """In memory, since on a full disk a launcher's print would fail, and a write to the status would be SIGBUS."""
+    if not hasattr(os, "memfd_create"):
+        return tempfile.TemporaryFile("a+b")
+    descriptor = os.memfd_create("kernelgate")
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)
+    return open(descriptor, "a+b")
+
+
+def _kill_when_cut(lifeline: int, group: int) -> None:
+    """Have Linux kill a process group once the pipe's other end closes, as it does however this process ends.
+
+    A thread in the worker could not, while a launcher holds the interpreter's lock.
+    """
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -group)
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def _how_it_ended(process: subprocess.Popen[bytes]) -> str:

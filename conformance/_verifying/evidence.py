@@ -78,6 +78,7 @@ class Evidence:
             key, gate, outcome = check["kernel"], check["gate"], check["outcome"]
             counts = (
                 is_sound
+                and not receipt.lacks_pieces
                 and key in keys
                 and key not in receipt.stale_kernels
                 and check["id"] not in receipt.superseded

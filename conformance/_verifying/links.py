@@ -58,11 +58,10 @@ class Links:
             yield f"it does not show equal code for {target or check['backend']}"
             return
         prefix = " ".join(filter(None, (check["kernel"], check["variant"], check["backend"]))) + " "
-        ran = {name.removeprefix(prefix): digest for name, digest in self._images if name.startswith(prefix)}
+        ran = [(name.removeprefix(prefix), digest) for name, digest in self._images if name.startswith(prefix)]
         # Equal images cover what no name does: the compiler's release, the toolkit's headers, and templates.
         if not ran or not any(
-            all(entry["images"].get(name, {}).get("base") == digest for name, digest in ran.items())
-            for entry in entries
+            all(entry["images"].get(name, {}).get("base") == digest for name, digest in ran) for entry in entries
         ):
             yield f"the images that it compared are not those that ran, from {device.get('compiler')}"
 

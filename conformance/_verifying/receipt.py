@@ -46,6 +46,9 @@ class Receipt:
     superseded: set[str] = field(default_factory=set)
     #: The declaring files that would declare today what they did then.
     current_files: set[str] = field(default_factory=set)
+    #: Of a shard: whether some of its run is missing, and whether all of it is here and shows something.
+    lacks_pieces: bool = False
+    has_company: bool = False
 
     @property
     def predicate(self) -> Json:
@@ -59,6 +62,11 @@ class Receipt:
     @property
     def is_authentic(self) -> bool:
         return not any(problem.question in ("intact", "signed") for problem in self.problems)
+
+    @property
+    def shard(self) -> Json:
+        """Empty unless it is a piece of a run."""
+        return dict(self.predicate.get("shard", {})) if self.is_of_gates else {}
 
     def subjects(self, *kinds: str) -> list[tuple[str, str]]:
         chosen = (each for each in self.statement["subject"] if each["annotations"]["kind"] in kinds)
@@ -96,7 +104,7 @@ class Receipt:
         return not (selection["keywords"] or selection["markers"] or any("::" in path for path in selection["paths"]))
 
     def device_of(self, check: Json) -> Json | None:
-        return self._devices.get((check["backend"], check["runner"]))
+        return self._devices.get((check["backend"], check["runner"], check.get("device")))
 
     def target_of(self, check: Json) -> str | None:
         """What compilers call the chip that a check ran on. PyTorch does not say, but another runner may."""
@@ -104,8 +112,8 @@ class Receipt:
         return self._targets.get((device["backend"], device["name"])) if device else None
 
     @cached_property
-    def _devices(self) -> dict[tuple[str, str], Json]:
-        return {(device["backend"], device["runner"]): device for device in self.predicate["devices"]}
+    def _devices(self) -> dict[tuple[str, str, str | None], Json]:
+        return {(each["backend"], each["runner"], each.get("id")): each for each in self.predicate["devices"]}
 
     @cached_property
     def _targets(self) -> dict[tuple[str, str], str]:

@@ -64,7 +64,7 @@ class Report:
         if question != "enough":
             return answer
         if self._coverage is None:
-            return asked
+            return "NO, a sharded run is not whole" if count else asked
         counts, kernels = self._coverage.counts, self._coverage.kernel_count
         answer = "NO, until the other problems are gone" if counts["blocked"] and not count else answer
         tally = f"{counts['covered']} of {counted(counts.total(), 'check')}, for {counted(kernels, 'kernel')}"

@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import re
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -90,7 +91,8 @@ class CudaDevice(ImageDevice):
 
 
 class _CudaFunction(Function):
-    def __init__(self, name: str, handle: Any, parameters: list[Parameter]) -> None:
+    def __init__(self, image: Image, name: str, handle: Any, parameters: list[Parameter]) -> None:
+        self._image = image  # The handle is valid for as long as this lives.
         self.name = name
         self.parameters = parameters
         self._handle = handle
@@ -125,7 +127,7 @@ class _ReadyImage(Image):
     def __init__(self, source: Source) -> None:
         self._ptx = source.text
         binary = source.text.encode() if source.path.suffix == ".ptx" else source.data
-        self._functions = _load_module(binary, source.path.name)
+        self._functions = _load_module(self, binary, source.path.name)
         self.digests = {"": hashlib.sha256(binary).hexdigest()}
 
     def names(self) -> list[str]:
@@ -142,7 +144,8 @@ class _ReadyImage(Image):
         if not symbols:
             return None
         handle = self._functions[symbols[0]]
-        return _CudaFunction(name, handle, cuda_symbols.parameters(symbols[0], _parameter_sizes(handle), self._ptx))
+        parameters = cuda_symbols.parameters(symbols[0], _parameter_sizes(handle), self._ptx)
+        return _CudaFunction(self, name, handle, parameters)
 
 
 class _CompiledImage(Image):
@@ -173,21 +176,22 @@ class _CompiledImage(Image):
         except KernelFaultError:
             # A mangled symbol, or a name that is not visible at the end of the file.
             parameters = cuda_symbols.parameters(symbols[0], sizes, "")
-        return _CudaFunction(name, handle, parameters)
+        return _CudaFunction(self, name, handle, parameters)
 
     def _load(self, name: str, binary: bytes) -> dict[str, Any]:
         self.digests[name] = hashlib.sha256(binary).hexdigest()
-        return _load_module(binary, self._source.path.name)
+        return _load_module(self, binary, self._source.path.name)
 
 
-def _load_module(binary: bytes, file_name: str) -> dict[str, Any]:
-    """Each function's handle, by symbol."""
+def _load_module(owner: Image, binary: bytes, file_name: str) -> dict[str, Any]:
+    """Each function's handle, by symbol. The module is unloaded with its owner."""
     log = bytearray(_LOG_BYTES)
     options = [driver.CUjit_option.CU_JIT_ERROR_LOG_BUFFER, driver.CUjit_option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
     status, module = driver.cuModuleLoadDataEx(binary + b"\0", len(options), options, [log, len(log)])
     if status:
         message = log.rstrip(b"\0").decode(errors="replace")
         raise KernelFaultError("compile-error", f"the driver cannot load {file_name}: {status.name}\n{message}".strip())
+    weakref.finalize(owner, driver.cuModuleUnload, module).atexit = False
     count = call(driver.cuModuleGetFunctionCount, module)
     handles = call(driver.cuModuleEnumerateFunctions, count, module) if count else []
     symbols = [call(driver.cuFuncGetName, handle) for handle in handles]

@@ -43,6 +43,10 @@ def device_names(backend: str) -> list[str]:
     return [f"{device.name.strip()} ({device.platform.name})" for device in devices()]
 
 
+def is_gpu(index: int) -> bool:
+    return not devices()[index].type & cl.device_type.CPU
+
+
 def open_device(backend: str, index: int, deep: bool) -> Device:
     try:
         return OpenClDevice(devices()[index])
