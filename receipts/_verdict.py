@@ -35,11 +35,11 @@ def objections(predicate: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
             yield level, f"{check['id']}: {check['outcome']}: {check['detail']}"
     if shows_nothing(predicate):
         # It is no fault of a shard or of a change to have got no kernel.
-        yield "incomplete" if is_part(predicate) else "fail", why_nothing(predicate)
+        yield "incomplete" if _is_part(predicate) else "fail", why_nothing(predicate)
     yield from (("fail", message) for message in missing_proof(predicate))
 
 
-def is_part(predicate: Mapping[str, Any]) -> bool:
+def _is_part(predicate: Mapping[str, Any]) -> bool:
     """Whether `--kg-shard` or `--kg-changed` chose its kernels."""
     return predicate.get("checker") == "gates" and ("shard" in predicate or "changed" in predicate["selection"])
 
@@ -49,7 +49,7 @@ def shows_nothing(predicate: Mapping[str, Any]) -> bool:
 
 
 def why_nothing(predicate: Mapping[str, Any]) -> str:
-    if predicate["checks"] or predicate["problems"] or not is_part(predicate):
+    if predicate["checks"] or predicate["problems"] or not _is_part(predicate):
         return "no kernel passed any gate, so the run shows nothing"
     if "changed" not in predicate["selection"]:
         return "no kernel fell to this piece, so it shows nothing"

@@ -3,7 +3,7 @@
 import functools
 import json
 from collections import Counter
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -49,6 +49,10 @@ class Controller:
             "gpu_each": is_default and is_auto,
         }
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> None:
+        self._session = session
+
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, node: Any, ids: Sequence[str]) -> None:
         work = self._hear(node)
@@ -92,18 +96,18 @@ class Controller:
     def _take_over(self) -> None:
         from kernelgate._plugin.scheduler import KernelScheduler
 
-        session: Any = self._config.pluginmanager.get_plugin("dsession")
-        usual = self._config.hook.pytest_xdist_make_scheduler(config=self._config, log=session.log)
-        scheduler = self._scheduler = KernelScheduler(usual, self._sharers.total(), self._refuse)
-        for node in session.sched.nodes:
+        xdist: Any = self._config.pluginmanager.get_plugin("dsession")
+        usual = self._config.hook.pytest_xdist_make_scheduler(config=self._config, log=xdist.log)
+        scheduler = self._scheduler = KernelScheduler(self._session, usual, self._sharers.total())
+        for node in xdist.sched.nodes:
             scheduler.add_node(node)
             if node in self._early:
                 ids, work = self._early[node]
                 scheduler.add_work(node, work)
                 scheduler.add_node_collection(node, ids)
-        session.sched = scheduler
-        if hasattr(session, "_clone_node"):
-            session._clone_node = functools.partial(self._replace, session._clone_node, scheduler)
+        xdist.sched = scheduler
+        if hasattr(xdist, "_clone_node"):
+            xdist._clone_node = functools.partial(self._replace, xdist._clone_node, scheduler)
 
     def _replace(self, clone: Callable[[Any], Any], scheduler: "KernelScheduler", node: Any) -> Any:
         """xdist ends the run with a traceback when it cannot reach a dead worker's host again."""
@@ -115,20 +119,6 @@ class Controller:
             replacement = None
         scheduler.expect(replacement)
         return replacement
-
-    def _refuse(self, difference: str) -> None:
-        longrepr = f"{difference}\nthe xdist workers did not all collect the same tests"
-        self._config.hook.pytest_collectreport(report=pytest.CollectReport("xdist", "failed", longrepr, []))
-
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
-        self._session = session
-        return (yield)
-
-    def pytest_runtest_logstart(self) -> None:
-        # xdist counts the tests of whichever worker collected last, and a spare one has no checks.
-        if self._scheduler is not None:
-            self._session.testscollected = self._scheduler.test_count
 
 
 def _machine(spec: Any) -> str:

@@ -29,6 +29,17 @@ def mentions_kernelgate(path: Path) -> bool:
         return False
 
 
+class _Listener:
+    """Apart from the recorder, so that a run with no kernel pays nothing for each test."""
+
+    def __init__(self, results: list[tuple[str, dict[str, Any]]]) -> None:
+        self._results = results
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if hasattr(report, RESULT):
+            self._results.append((getattr(report, "worker_id", ""), getattr(report, RESULT)))
+
+
 class Recorder:
     NAME = "kernelgate-recorder"
 
@@ -62,6 +73,8 @@ class Recorder:
         return recorder
 
     def add_plan(self, worker: str, plan: dict[str, Any]) -> None:
+        if not self.plans:
+            self._config.pluginmanager.register(_Listener(self.results))
         self.plans[worker] = plan
         if plan["checks"] and self.room is None:
             from kernelgate._plugin.closing import Room
@@ -99,10 +112,6 @@ class Recorder:
         if not report.passed:
             self._failed_collections.append(report)
 
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if hasattr(report, RESULT) and not self._is_xdist_worker:
-            self.results.append((getattr(report, "worker_id", ""), getattr(report, RESULT)))
-
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         # pytest stops for collection errors and for -x by raising subclasses, which other entries explain.
         if excinfo.type in (KeyboardInterrupt, pytest.exit.Exception):
@@ -119,10 +128,9 @@ class Recorder:
             return
         root = config.rootpath
         ours = [report for report in self._failed_collections if mentions_kernelgate(root / report.fspath)]
-        has_checks = self.results or any(plan["checks"] for plan in self.plans.values())
-        ran_other_tests = session.testscollected > 0 and not has_checks
+        ran_other_tests = session.testscollected > 0 and not any(plan["checks"] for plan in self.plans.values())
         broken_contract = any(report.failed and Path(report.fspath).name.startswith("contract_") for report in ours)
-        met_kernels = has_checks or self.plans or any(Path(each.fspath).name.startswith("contract_") for each in ours)
+        met_kernels = self.plans or any(Path(report.fspath).name.startswith("contract_") for report in ours)
         if not options.any_given(config) and (not met_kernels or (ran_other_tests and not broken_contract)):
             return
         from kernelgate._plugin.closing import close_run

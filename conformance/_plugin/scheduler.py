@@ -7,8 +7,10 @@ import contextlib
 import difflib
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
+
+import pytest
 
 # A worker starts a test only once it knows the next one, or that there is none.
 _AHEAD = 2
@@ -74,22 +76,20 @@ class _Seat:
         self.is_dismissed = True
 
     def send_runtest_some(self, indices: Iterable[int]) -> None:
-        self.held += [self.others[index] for index in indices]
+        self.held += indices
 
     def send_runtest_all(self) -> None:
-        self.held += self.others
+        self.held += range(len(self.others))
 
     def send_steal(self, indices: Iterable[int]) -> None:
         self.node.send_steal([self.others[index] for index in indices])
 
 
 class KernelScheduler:
-    """`refuse` is told how the workers' tests differ, and then nothing more is run."""
-
-    def __init__(self, usual: Any, worker_count: int, refuse: Callable[[str], None]) -> None:
+    def __init__(self, session: pytest.Session, usual: Any, worker_count: int) -> None:
+        self._session = session
         self._usual = usual
         self._uncollected = worker_count
-        self._refuse = refuse
         self._seats: dict[Any, _Seat] = {}
         self._awaited: set[Any] = set()
         #: What the first worker collected, by kind.
@@ -98,7 +98,11 @@ class KernelScheduler:
         self._given: set[_Controls] = set()
         self._has_started = False
         self._has_ended = False
-        self.test_count = 0
+        self._test_count = 0
+
+    def __getattr__(self, name: str) -> Any:
+        """Other plugins read a scheduler's `config`."""
+        return getattr(self._usual, name)
 
     @property
     def nodes(self) -> list[Any]:
@@ -148,7 +152,8 @@ class KernelScheduler:
         seat.collect(collection)
         self._uncollected -= 1
         self._awaited.discard(node)
-        self.test_count = max(self.test_count, len(collection))
+        # xdist counts the tests of whichever worker collected last, and a spare one has no checks.
+        self._session.testscollected = self._test_count = max(self._test_count, len(collection))
         if "kernels" not in self._agreed and not seat.is_spare:
             self._kernels += seat.kernels
         # Controls may differ, since devices do.
@@ -164,7 +169,8 @@ class KernelScheduler:
         if agreed != ids and not self._has_ended:
             self._has_ended = True
             lines = difflib.unified_diff(agreed, ids, "one worker", "another", lineterm="", n=0)
-            self._refuse("\n".join(itertools.islice(lines, _SHOWN_DIFFERENCES)))
+            text = "\n".join([*itertools.islice(lines, _SHOWN_DIFFERENCES), "the workers collected different tests"])
+            self._session.config.hook.pytest_collectreport(report=pytest.CollectReport("xdist", "failed", text, []))
         return agreed == ids
 
     def schedule(self) -> None:
@@ -208,7 +214,7 @@ class KernelScheduler:
         self._given -= {each for each in seat.controls if left.intersection(each[2]) and crashed not in each[2]}
         rests = ([name for name in names if name in left] for names in reversed(seat.kernels))
         self._kernels.extendleft(filter(None, rests))
-        blamed = self._usual.remove_node(seat)
+        blamed = self._usual.remove_node(seat) if seat in self._usual.nodes else None
         if blamed and not (seat.pending and seat.pending[0] in seat.other_at):
             # It had not begun. The schedulers that cannot be told so give it out again by themselves.
             with contextlib.suppress(NotImplementedError):
@@ -238,7 +244,7 @@ class KernelScheduler:
             if seat.is_spare or not self._kernels:
                 while self._give_controls(seat):
                     pass
-                seat.send(seat.held)
+                seat.send(seat.others[index] for index in seat.held)
                 seat.held = []
                 if seat.is_dismissed or not self._has_others:
                     seat.node.shutdown()

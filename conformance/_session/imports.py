@@ -19,6 +19,9 @@ class Imports:
         self._loaded = loaded
         ours = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] == "kernelgate"]
         self._kernelgates = {Path(file).resolve() for module in ours if (file := getattr(module, "__file__", None))}
+        # xdist copies pytest itself into the folder that it works in on another host.
+        copied = (getattr(sys.modules.get(name), "__file__", None) for name in ("pytest", "_pytest"))
+        self._pytests = {Path(file).resolve().parent for file in copied if file}
         #: Of each file that was reached: the top-level names by which it imports from the project.
         self.names: dict[Path, set[str]] = {}
         #: Files that were loaded, though no import of their loader names them.
@@ -52,7 +55,7 @@ class Imports:
 
     def _ours(self, files: Iterable[Path]) -> set[Path]:
         resolved = (file.resolve() for file in files if file.suffix == ".py" and file.is_file())
-        return {file for file in resolved if belongs(file, self._top)}
+        return {file for file in resolved if belongs(file, self._top) and self._pytests.isdisjoint(file.parents)}
 
     def _imported(self, file: Path) -> Iterator[Path]:
         for level, name in named_imports(parse(file)):

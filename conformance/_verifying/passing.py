@@ -6,15 +6,7 @@ from kernelgate._verifying.evidence import Evidence, Result
 from kernelgate._verifying.receipt import Problem, Receipt
 from kernelgate._verifying.waivers import Lack, Waivers
 from kernelgate.receipts._digest import Json
-from kernelgate.receipts._verdict import (
-    SETTLED,
-    SKIPPED_WHOLE,
-    UNSHOWN,
-    is_part,
-    missing_proof,
-    shows_nothing,
-    why_nothing,
-)
+from kernelgate.receipts._verdict import SETTLED, SKIPPED_WHOLE, UNSHOWN, missing_proof, shows_nothing, why_nothing
 
 _OWN_CONTROL = "::control-"
 # More checks than this that ended alike share a line.
@@ -34,10 +26,13 @@ def ask_passed(receipt: Receipt, evidence: Evidence, waivers: Waivers | None) ->
         checks = [row for result in evidence.by_receipt[receipt] for row in _open(result, evidence, waivers)]
     receipt.problems += [Problem("passed", each["kind"], each["message"]) for each in problems]
     receipt.problems += _rows(controls, "control ")
-    # A part with no kernel is no evidence, and is in nobody's way where the evidence is looked for elsewhere.
-    is_excused = receipt.has_company or (waivers is not None and is_part(predicate))
-    if shows_nothing(predicate) and not is_excused:
-        receipt.problems.append(Problem("passed", "controls", why_nothing(predicate)))
+    if shows_nothing(predicate):
+        # It is no evidence, but is in nobody's way where other pieces or coverage answer for the kernels.
+        is_of_change = receipt.is_of_gates and "changed" in predicate["selection"]
+        if receipt.has_company or (is_of_change and waivers is not None):
+            receipt.notes.append(why_nothing(predicate))
+        else:
+            receipt.problems.append(Problem("passed", "controls", why_nothing(predicate)))
     receipt.problems += [Problem("passed", "controls", message) for message in missing_proof(predicate)]
     receipt.problems += _rows(sorted(checks, key=lambda check: check["outcome"] in UNSHOWN), "")
 
