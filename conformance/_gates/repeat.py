@@ -50,7 +50,7 @@ def run(trial: Trial) -> Report:
     for shape in [*shapes, *shapes[:1]] if len(shapes) > 1 else shapes:
         if not trial.finished:
             repeats.check(one_case(kernel, shape, families.ordinary(kernel), trial.seed))
-    if kernel.op.summed_outputs and not trial.finished and trial.harness.reordering:
+    if kernel.op.summed_outputs and not trial.finished:
         # A large shape has so many outputs that some lie on a rounding's edge anyway.
         for shape in (shape for shape in kernel.served if launch_cost(kernel, shape) <= _LARGE):
             repeats.check_order(shape)
@@ -78,7 +78,7 @@ class _Repeats:
             return
         self.shapes.add(kernel.describe(shape))
         earlier, self._leftovers = self._leftovers, first.leftovers()
-        baseline = replace(first, outputs=first.copied_outputs(), buffers={}, scratch=[])
+        baseline = replace(first.kept(), buffers={}, scratch=[])
         del first
         cost = launch_cost(kernel, shape)
         for conditions in self._conditions(cost, served=shape in kernel.served):
@@ -91,11 +91,15 @@ class _Repeats:
                 self._compare(case, baseline, Conditions(leftovers=other.leftovers()), after_another=True)
 
     def check_order(self, shape: Shape) -> None:
+        """Where we cannot change the order, we can only give the device the chance to."""
         kernel = self._trial.kernel
+        others = [Conditions(reordered=True)] if self._trial.harness.reordering else [Conditions()] * 2
         for turn in range(math.ceil(min(_MOST_CANCELLING_CASES, _CANCELLING_BUDGET / launch_cost(kernel, shape)))):
             case = one_case(kernel, shape, families.cancelling(kernel), self._trial.seed + turn)
             if first := self._run(case, Conditions()):
-                self._compare(case, replace(first, outputs=first.copied_outputs()), Conditions(reordered=True))
+                baseline = first.kept()
+                for conditions in others:
+                    self._compare(case, baseline, conditions)
 
     def _conditions(self, cost: float, *, served: bool) -> list[Conditions]:
         paged = self._trial.harness.device.info.has_unmapped_pages
@@ -115,7 +119,7 @@ class _Repeats:
 
     def _differences(self, result: Result | None, baseline: Result) -> dict[str, Difference]:
         found = (
-            (first_unequal(name, baseline.outputs[name], stored) for name, stored in result.outputs.items())
+            (first_unequal(name, baseline.stored[name], stored) for name, stored in result.stored.items())
             if result
             else ()
         )
@@ -126,7 +130,7 @@ class _Repeats:
         differences = self._differences(result, baseline)
         if result is None or not differences:
             return
-        changed = replace(result, outputs=result.copied_outputs())
+        changed = result.kept()
         trial = self._trial
         for name, difference in differences.items():
             if name in trial.failed_outputs or self._follows_alignment(case, name, baseline, changed, conditions):
@@ -217,9 +221,9 @@ def _difference_probe(trial: Trial, name: str, conditions: Conditions) -> Probe:
     turns = (Conditions(), replace(conditions, placement=Placement.GUARDED))
 
     def probe(case: Case) -> Failure | None:
-        first, then = (trial.harness.run(case.stored(), case.shape, turn).copied_outputs() for turn in turns)
-        difference = first_unequal(name, first[name], then[name])
-        return _failure(case, difference, first, then) if difference else None
+        first, then = (trial.harness.run(case.stored(), case.shape, turn).kept() for turn in turns)
+        difference = first_unequal(name, first.stored[name], then.stored[name])
+        return _failure(case, difference, first.outputs, then.outputs) if difference else None
 
     return probe
 

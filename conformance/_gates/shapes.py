@@ -9,7 +9,7 @@ from kernelgate._declare.reading import LAYOUTS
 from kernelgate._gates import deep
 from kernelgate._gates.bits import first_unequal
 from kernelgate._gates.explain import describe, keep_mismatch
-from kernelgate._gates.schedule import Budget, Effort, launch_cost, one_case, schedule
+from kernelgate._gates.schedule import Budget, Effort, launch_cost, one_case
 from kernelgate._gates.smallest import run_keeping_faults
 from kernelgate._gates.sweep import Sweep
 from kernelgate._gates.trial import Finding, Report, Trial
@@ -32,8 +32,8 @@ def run(trial: Trial) -> Report:
     if sweep.saved is not None:
         _check_case_in_layouts(trial, sweep, sweep.saved)
     replacement = _Replacement(trial)
-    sweep.run(schedule(kernel, all_shapes(kernel), families.finite(kernel), _EFFORT, trial.seed), replacement.compare)
-    sweep.run(schedule(kernel, round_shapes(kernel), [families.core(kernel)], _GLANCE, trial.seed), replacement.compare)
+    sweep.run(sweep.cases(all_shapes(kernel), families.finite(kernel), _EFFORT), replacement.compare)
+    sweep.run(sweep.cases(round_shapes(kernel), [families.core(kernel)], _GLANCE), replacement.compare)
     notes = [_check_layouts(trial, sweep), _check_empty(trial)]
     if kernel.replaces is not None:
         if families.plantable(kernel):
@@ -67,7 +67,7 @@ class _Replacement:
             return
         where = trial.kernel.describe(case.shape)
         try:
-            theirs = other.run(case.stored(), case.shape, Conditions()).outputs
+            theirs = other.run(case.stored(), case.shape, Conditions()).stored
         except Refused:
             return
         except KernelFaultError as fault:
@@ -75,7 +75,7 @@ class _Replacement:
             trial.note(fault, case.shape)
             return
         self.compared += 1
-        for name, ours in result.outputs.items():
+        for name, ours in result.stored.items():
             if difference := first_unequal(name, ours, theirs[name], any_nan=True):
                 summary = f"{name} does not have the bits of {other.kernel.name}"
                 line = f"at {where}, {difference.element} is {difference.ours} here and {difference.theirs} there"
@@ -105,7 +105,7 @@ def _check_case_in_layouts(trial: Trial, sweep: Sweep, case: Case) -> None:
         if result is None:
             continue
         mismatches = [each for score in sweep.score(case, result).values() for each in score.mismatches.values()]
-        outputs = result.copied_outputs() if mismatches else {}
+        outputs = result.kept().outputs if mismatches else {}
         for mismatch in mismatches:
             finding = describe(trial, case, mismatch)
             finding.reason, finding.summary = "layout", f"{mismatch.output} is wrong on {' and '.join(mix)} operands"
