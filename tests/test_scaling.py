@@ -128,7 +128,7 @@ def test_auto_gives_a_gpu_to_one_worker_and_the_other_tests_to_all(project):
             from kernelgate.runners._devices import opencl
             opencl.is_gpu, open_device = lambda index: True, opencl.open_device
             def spy(*arguments):
-                open(f"opened-{os.environ['PYTEST_XDIST_WORKER']}", "w")
+                open(f"opened-{os.environ['PYTEST_XDIST_WORKER']}-{os.environ['KERNELGATE_CORES']}", "w")
                 return open_device(*arguments)
             opencl.open_device = spy
         """,
@@ -137,7 +137,7 @@ def test_auto_gives_a_gpu_to_one_worker_and_the_other_tests_to_all(project):
     project.write("test_plain.py", PLAIN)
     run = project.pytest(*GATE5, "-v", "-n", "auto", env={"PYTEST_XDIST_AUTO_NUM_WORKERS": "2"})
     assert (run.status, list(run.outcomes.values())) == (0, ["pass"] * 3)
-    assert [path.name for path in project.path.glob("opened-*")] == ["opened-gw0"]
+    assert [path.name for path in project.path.glob("opened-*")] == [f"opened-gw0-{len(os.sched_getaffinity(0))}"]
     assert {line.split()[-1].partition("::")[0] for line in run.text.splitlines() if line.startswith("[gw1] [")} == {
         "test_plain.py"
     }

@@ -166,4 +166,6 @@ def shared() -> Ahead:
     if not hasattr(os, "memfd_create"):
         return Ahead(0)
     cores = len(os.sched_getaffinity(0)) // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+    # The plugin knows how many of them run kernels on this host.
+    cores = int(os.environ.get("KERNELGATE_CORES", cores))
     return Ahead(max(0, min(cores - 1, _MOST_EVALUATORS)))

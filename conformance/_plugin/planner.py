@@ -43,6 +43,7 @@ class Planner:
         self._users: dict[tuple[str, Path], dict[Kernel, None]] = {}
         self._portable = Portable(config.rootpath)
         self._orders = options.orders(config)
+        self._sharers = self._orders.get("sharers", 1)
         #: Whether `-n auto` has more workers than GPUs, and this is one too many. None until a GPU is met.
         self._is_spare: bool | None = None if self._orders.get("gpu_each") else False
         self.settings = Settings(
@@ -166,8 +167,11 @@ class Planner:
         """A spare worker opens no GPU. It supposes a device, so that it collects any check that is named."""
         if self._is_spare is None and (count := self._checks.count_gpus(runner, backend)):
             self._is_spare = self.settings.turn >= count
-            if self._is_spare:
+            if count < self._sharers:
+                self._sharers = count
+                # A spare one needs no worker, and the others start theirs again with more of the cores.
                 self.pytest_sessionfinish()
+                self._checks = self._new_checks()
         return {} if self._is_spare else self._checks.probe(runner, backend)
 
     def _new_checks(self) -> Checks:
@@ -181,7 +185,7 @@ class Planner:
         invocation = self._config.invocation_params
         greeting = {"args": [str(argument) for argument in invocation.args], "folder": str(invocation.dir)}
         worker = Worker("kernelgate._plugin.child", greeting, self.settings, self._show_progress)
-        worker.sharers = self._orders.get("sharers", 1)
+        worker.sharers = self._sharers
         return worker
 
     def _show_progress(self, where: str) -> None:

@@ -37,9 +37,10 @@ def _cpu_share(workers: int) -> dict[str, str]:
     cores = len(os.sched_getaffinity(0))
     # PyTorch splits a sum by its number of threads, so that number must not depend on the number of workers.
     settings = {"OMP_NUM_THREADS": str(min(cores, _MOST_TORCH_THREADS))}
+    share = str(max(1, cores // workers))
     if workers > 1:
-        settings |= {"POCL_MAX_PTHREAD_COUNT": str(max(1, cores // workers)), "OMP_WAIT_POLICY": "PASSIVE"}
-    return settings
+        settings |= {"POCL_MAX_PTHREAD_COUNT": share, "OMP_WAIT_POLICY": "PASSIVE"}
+    return settings | {"KERNELGATE_CORES": share}
 
 
 class _DeathError(Exception):
@@ -205,9 +206,11 @@ def _kill_when_cut(lifeline: int, group: int) -> None:
 
     A thread in the worker could not, while a launcher holds the interpreter's lock.
     """
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -group)
-    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    # Where a sandbox refuses this, the worker still ends when it next waits for a request.
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def _how_it_ended(process: subprocess.Popen[bytes]) -> str:

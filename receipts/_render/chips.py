@@ -62,9 +62,9 @@ class Chip:
 
 def chips_of(predicate: Json, rows: Iterable[Row]) -> list[Chip]:
     """Worst first, then the devices at hand, then by name."""
-    devices = {(device["backend"], device["runner"]): device for device in predicate["devices"]}
+    devices = {(each["backend"], each["runner"], each.get("id")): each for each in predicate["devices"]}
     launched = {(check["backend"], check["runner"]) for check in predicate["checks"] if check["gate"] != "gate5"}
-    compilers = (text(device.get("compiler")) for key, device in devices.items() if key in launched)
+    compilers = (text(device.get("compiler")) for key, device in devices.items() if key[:2] in launched)
     at_hand = {match[1] for compiler in compilers if (match := _COMPILED_FOR.search(compiler))}
     chips: dict[tuple[bool, str], Chip] = {}
     answered: set[tuple[str, str]] = set()
@@ -80,7 +80,7 @@ def chips_of(predicate: Json, rows: Iterable[Row]) -> list[Chip]:
                 chip = served(name)
                 chip.note(row.title, result.get("outcome"), text(result.get("detail")))
                 chip.usages += [_usage(row, *each) for each in mappings(result.get("functions")).items()]
-            device = devices.get((check["backend"], check["runner"]))
+            device = devices.get((check["backend"], check["runner"], check.get("device")))
             if device and (functions := mappings(check["figures"].get("functions"))):
                 chip = chips.setdefault((False, device["name"]), Chip(device["name"], has_run=True))
                 usages = [_usage_on_device(row, name, figures, device) for name, figures in functions.items()]

@@ -254,7 +254,7 @@ def _by_cause(entries: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
 def _devices(predicate: Json) -> Iterator[tuple[str, str]]:
     for device in predicate["devices"]:
         parts = (device["name"], text(device.get("driver")), text(device.get("compiler")))
-        yield "device", f"{device['backend']}: {'; '.join(dict.fromkeys(filter(None, parts)))}"
+        yield "device", f"{device.get('id', device['backend'])}: {'; '.join(dict.fromkeys(filter(None, parts)))}"
 
 
 def _inputs(statement: Json) -> Iterator[tuple[str, str]]:
