@@ -17,9 +17,10 @@ import pytest
 from sources import SUM, row_sum
 
 from conftest import Project
+from kernelgate._gates.trial import Finding, Report
 from kernelgate._plugin import closing
-from kernelgate._session import checks, worker
-from kernelgate._session.request import Request, Settings
+from kernelgate._session import checks, full_disk, worker
+from kernelgate._session.request import Answer, Request, Settings
 from kernelgate._session.status import Status
 from kernelgate.runners import _backends
 
@@ -241,6 +242,22 @@ class TestFullDisk:
         run = project.pytest(*GATE5, "--kg-in-process")
         assert list(run.outcomes.values()) == ["pass", "not run"]
         assert (run.status, run.predicate["problems"]) == (1, [{"kind": "interrupted", "message": "the disk is full"}])
+
+    @pytest.mark.parametrize(
+        ("gate", "reason", "is_refused"),
+        [
+            ("gate2", None, True),
+            ("gate3", None, False),
+            ("gate3", "compile-error", True),
+            ("gate3", "wrong-value", False),
+        ],
+    )
+    def test_only_what_needed_the_disk_is_set_aside(self, monkeypatch, gate, reason, is_refused):
+        answer = Answer(Report("fail", "", [Finding(reason, "no cause given")]) if reason else Report("pass", ""))
+        full_disk.refuse_if_disk_is_full(answer, gate)
+        monkeypatch.setattr(os, "statvfs", lambda path: os.statvfs_result((4096, 4096, 1000, *[0] * 7)))
+        with pytest.raises(full_disk.FullDiskError) if is_refused else contextlib.nullcontext():
+            full_disk.refuse_if_disk_is_full(answer, gate)
 
     def test_an_older_receipt_does_not_stand_for_one_that_cannot_be_written(self, project, monkeypatch):
         def refuse(descriptor):

@@ -96,7 +96,7 @@ class GateItem(pytest.Item):
         saved = str(saved_failure) if saved_failure else None
         answer = self._planner.check(self.kernel, replace(self.request, plant=plant, saved_failure=saved))
         self.add_report_section("call", "worker", printable(answer.output))
-        refuse_if_disk_is_full(answer)
+        refuse_if_disk_is_full(answer, self.gate)
         if answer.cause is not None and plant is None and self.config.getoption("usepdb"):
             self._cause = answer.cause
         return answer

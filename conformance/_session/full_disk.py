@@ -21,8 +21,11 @@ class FullDiskError(Exception):
     """Nothing is known of the kernel. The run fails all the same."""
 
 
-def refuse_if_disk_is_full(answer: Answer) -> None:
+def refuse_if_disk_is_full(answer: Answer, gate: str) -> None:
     findings = answer.report.findings
+    # Gate 2 goes on without its reordered build if that does not compile, and could then miss a race.
+    if gate == "gate2" and not findings and any(map(_is_full, _written_folders())):
+        raise FullDiskError(f"{FULL_DISK}, so a second build may be missing")
     if findings and all(finding.reason in _REASONS for finding in findings):
         text = "\n".join(
             [answer.output, *(part for each in findings for part in (each.summary, *each.lines, each.log))]
@@ -42,5 +45,6 @@ def _is_full(folder: Path) -> bool:
         with contextlib.suppress(OSError):
             disk = os.statvfs(place)
             is_writable = disk.f_blocks > 0 and not disk.f_flag & os.ST_RDONLY
-            return is_writable and disk.f_bavail * disk.f_frsize < _LEAST_FREE_BYTES
+            free_blocks = disk.f_bavail if os.geteuid() else disk.f_bfree
+            return is_writable and free_blocks * disk.f_frsize < _LEAST_FREE_BYTES
     return False
