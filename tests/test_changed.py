@@ -1,5 +1,7 @@
 """`--kg-changed`. Each kernel is named for the change that should reach it."""
 
+import shutil
+
 import pytest
 from sources import SUM, row_sum
 from verifying import Checkout
@@ -97,7 +99,9 @@ def test_a_change_that_reaches_no_kernel_exits_0_and_is_no_evidence(checkout):
     assert "no kernel was reached by a change since" in run.text
     checkout.verify("receipt.json").fails("no kernel was reached")
     checkout.verify("receipt.json", "--require=gate5").fails("no receipt has a run of it")
+    project.contract("pytest.importorskip('absent')", "skipped/contract_skipped.py")
     assert project.pytest(*GATE5, "--kg-changed=HEAD", "-k", "mistyped").status != 0
+    shutil.rmtree("skipped")
 
     checkout.touch("two/sum.cl")
     run = project.pytest("--backend=opencl", "-m", "gate5", "-n1", "--kg-changed=HEAD")

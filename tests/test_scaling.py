@@ -23,6 +23,7 @@ from kernelgate._session import checks, full_disk, worker
 from kernelgate._session.request import Answer, Request, Settings
 from kernelgate._session.status import Status
 from kernelgate.runners import _backends
+from kernelgate.runners._compilers.sources import Source
 
 GATE5 = ("--backend=opencl", "-m", "gate5 or plain")
 TWO_DEVICES = {"POCL_DEVICES": "pthread pthread"}
@@ -177,6 +178,24 @@ def test_a_worker_lets_go_of_earlier_kernels(project, monkeypatch):
         harnesses.update(checker._harnesses.values())
     gc.collect()
     assert 0 < len(harnesses) <= 4
+
+
+def test_a_cuda_module_is_unloaded_once_neither_its_image_nor_a_function_is_held(project, monkeypatch):
+    from kernelgate.runners._devices import cuda
+
+    unloaded = []
+    answers = dict(cuModuleLoadDataEx="module", cuModuleGetFunctionCount=1, cuModuleEnumerateFunctions=["handle"])
+    answers |= dict(cuFuncGetName=b"sum", cuModuleGetFunction="handle", cuFuncGetAttribute=0)
+    for name, answer in answers.items():
+        monkeypatch.setattr(cuda.driver, name, lambda *_, answer=answer: (0, answer))
+    monkeypatch.setattr(cuda.driver, "cuFuncGetParamInfo", lambda *_: (1,))
+    monkeypatch.setattr(cuda.driver, "cuModuleUnload", unloaded.append)
+    function = cuda._ReadyImage(Source(project.write("sum.ptx", ""), (), project.path)).function("sum")
+    gc.collect()
+    assert (function.name, unloaded) == ("sum", [])
+    del function
+    gc.collect()
+    assert unloaded == ["module"]
 
 
 class TestHosts:

@@ -1,5 +1,6 @@
 """`--kg-shard`, and `verify` on the pieces. The frozen run has two kernels in three pieces, so its last is empty."""
 
+import argparse
 import json
 import shutil
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 from verifying import Checkout
 
 from conftest import Project
+from kernelgate._plugin.options import _shard
 from kernelgate.receipts import _statement
 
 ROOT = Path(__file__).parents[1]
@@ -104,7 +106,5 @@ def test_show_says_that_a_receipt_is_a_piece(checkout):
 
 @pytest.mark.parametrize("text", ["0/2", "3/2", "2", "a/b", "1/0", "-1/2", "1/99999999"])
 def test_a_bad_shard_is_refused(text):
-    from kernelgate._plugin.options import _shard
-
-    with pytest.raises(Exception, match="is not I/N"):
+    with pytest.raises(argparse.ArgumentTypeError, match="is not I/N"):
         _shard(text)

@@ -57,7 +57,7 @@ class Room:
         self._file = contextlib.ExitStack()
         config.add_cleanup(self.release)
         folder = next(parent for parent in _named_receipt(config).parents if os.path.isdir(parent))
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, AttributeError):
             file = self._file.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
             os.posix_fallocate(file.fileno(), 0, _ROOM_BYTES + _ROOM_BYTES_PER_CHECK * check_count)
 

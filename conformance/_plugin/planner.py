@@ -12,9 +12,9 @@ from kernelgate._declare.kernel import Kernel
 from kernelgate._plugin import options
 from kernelgate._plugin.control_plan import plan_controls
 from kernelgate._plugin.items import CheckItem, ControlItem, GateItem, KernelNode
+from kernelgate._plugin.narrowing import checks_among, describe_whole, keep_only, piece_of, reached_by
 from kernelgate._plugin.reach import LIMITS, Reach
 from kernelgate._plugin.recorder import RESULT, Recorder
-from kernelgate._plugin.shards import describe_piece, piece_of
 from kernelgate._plugin.work import describe_work
 from kernelgate._project import InputError
 from kernelgate._session import records
@@ -106,9 +106,9 @@ class Planner:
     def pytest_collection_finish(self, session: pytest.Session) -> Generator[None, None, None]:
         """Here, and at the front, the controls are out of reach of every way to select or stop."""
         recorder = Recorder.of(self._config)
-        selected = _checks_among(session.items)
+        selected = checks_among(session.items)
         shard = self._narrow(session, recorder)
-        checks = _checks_among(session.items)
+        checks = checks_among(session.items)
         if self._is_spare:
             session.items[:] = [item for item in session.items if not isinstance(item, CheckItem)]
             self._orders["channel"].send(json.dumps({"work": {"is_spare": True}}))
@@ -125,31 +125,17 @@ class Planner:
 
     def _narrow(self, session: pytest.Session, recorder: Recorder) -> dict[str, Any] | None:
         """Apply `--kg-changed` and then `--kg-shard`, and return what a receipt says of the latter."""
-        kept, shard, tree = list(session.items), None, recorder.collected.tree
+        config, tree = self._config, recorder.collected.tree
         if recorder.changes is not None:
-            reached = self._reached(_kernel_ids(kept), recorder.changes, tree)
-            kept = [item for item in kept if not isinstance(item, CheckItem) or item.kernel_id in reached]
-        if (piece := self._config.getoption("kg_shard")) and not self._config.getoption("kg_replay_plan"):
-            index, count = piece
-            kernels = [self._portable.kernel(self._record(key)) for key in _kernel_ids(kept)]
-            deep = self.settings.deep_seconds is not None
-            shard = describe_piece(index, count, _checks_among(kept), kernels, tree, deep=deep)
-            kept = piece_of(kept, index, count)
-        if len(kept) < len(session.items):
-            staying = set(map(id, kept))
-            self._config.hook.pytest_deselected(items=[item for item in session.items if id(item) not in staying])
-            session.items[:] = kept
-        return shard
-
-    def _reached(self, kernel_ids: Iterable[str], changed: dict[str, Any], tree: dict[str, Any]) -> set[str]:
-        from kernelgate._session.changes import Changes
-
-        changes = Changes(self._config.rootpath.resolve(), changed, tree)
-        return {
-            key
-            for key, kernel in ((key, self._nodes[key].kernel) for key in kernel_ids)
-            if changes.reach(kernel, self._record(key), counts_launchers=self.reach.unlaunched(kernel) == "error")
-        }
+            reached = reached_by(recorder.changes, session.items, config.rootpath, tree, self._record, self.reach)
+            keep_only(session, reached)
+        if not config.getoption("kg_shard") or config.getoption("kg_replay_plan"):
+            return None
+        index, count = config.getoption("kg_shard")
+        deep = self.settings.deep_seconds is not None
+        whole = describe_whole(session.items, tree, lambda key: self._portable.kernel(self._record(key)), deep=deep)
+        keep_only(session, piece_of(session.items, index, count))
+        return {"index": index, "count": count, **whole}
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
@@ -160,6 +146,9 @@ class Planner:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:
+        self._close_worker()
+
+    def _close_worker(self) -> None:
         if isinstance(self._checks, Worker):
             self._checks.close()
 
@@ -170,7 +159,7 @@ class Planner:
             if count < self._sharers:
                 self._sharers = count
                 # A spare one needs no worker, and the others start theirs again with more of the cores.
-                self.pytest_sessionfinish()
+                self._close_worker()
                 self._checks = self._new_checks()
         return {} if self._is_spare else self._checks.probe(runner, backend)
 
@@ -285,11 +274,3 @@ class Planner:
             return f"it is declared only for {', '.join(kernel.builds)}"
         reasons = "; ".join(f"{backend}: {self.reach.unavailable(kernel, backend)}" for backend in kernel.builds)
         return reasons + next(filter(None, (self.reach.advice(kernel, backend) for backend in kernel.builds)), "")
-
-
-def _checks_among(items: Iterable[pytest.Item]) -> list[CheckItem]:
-    return [item for item in items if isinstance(item, CheckItem)]
-
-
-def _kernel_ids(items: Iterable[pytest.Item]) -> list[str]:
-    return list(dict.fromkeys(check.kernel_id for check in _checks_among(items)))

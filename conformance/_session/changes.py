@@ -46,7 +46,7 @@ class Changes:
         self._top = top_of(root)
         self._base = changes["base"]
         self._changed = {self._path(os.fsdecode(name)) for name in changes["files"]}
-        self._deleted = {path for path in self._changed if not path.exists()}
+        self._gone = "|".join({re.escape(_spelling(path)) for path in self._changed if not os.path.exists(path)})
         self._seen_by_git = {self._top / name for name in files_under(self._top)}
         self._untouched = {
             kernel["id"]
@@ -65,7 +65,7 @@ class Changes:
             # It is ignored, or lies outside the repository.
             or any(self._seen_by_git.isdisjoint((path, *path.parents)) for path in pinned)
             or (isinstance(declared, Kernel) and self._reach_headers(declared))
-            or (counts_launchers and any(path.name in self._former_code for path in pinned if path.suffix != ".py"))
+            or (counts_launchers and any(self._was_named(path) for path in pinned if path.suffix != ".py"))
         )
 
     def _reach_declaration(self, declaration: Json) -> bool:
@@ -78,9 +78,8 @@ class Changes:
         if any(path.match(pattern) for pattern in patterns for path in self._changed):
             return True
         # No pin names a module or a table that is gone, and the code may go on without it.
-        gone = {_spelling(path) for path in self._deleted}
         code = (_text(self._path(name)) for name in declaration["files"] if name.endswith(".py"))
-        return bool(gone) and any(re.search(rf"\b{re.escape(word)}\b", text) for text in code for word in gone)
+        return bool(self._gone) and any(re.search(rf"(?<!\w)(?:{self._gone})(?!\w)", text) for text in code)
 
     def _reach_headers(self, kernel: Kernel) -> bool:
         """By a header that no pin names, because it is gone or because a macro names it."""
@@ -98,6 +97,12 @@ class Changes:
     def _any_changed(self, paths: Iterable[Path]) -> bool:
         """git names a submodule, or a link to a folder, for all that lies in it."""
         return any(not self._changed.isdisjoint((path, *path.parents)) for path in paths)
+
+    def _was_named(self, source: Path) -> bool:
+        try:
+            return source.name in self._former_code
+        except InputError:
+            return True
 
     @functools.cached_property
     def _former_code(self) -> str:

@@ -109,7 +109,9 @@ class Ledger:
         return digest in self._pins.setdefault(name, {digest: kind})
 
     def statement(self, seed: int, selection: Json, started: float) -> Json:
-        if not self._checks and not self._problems and not self._plan.get("is_narrowed"):
+        # A shard or a change may be left with nothing, but only if there was something to choose from.
+        is_part = self._plan.get("shard") or "changed" in selection
+        if not self._checks and not self._plan.get("is_narrowed") and (is_part or not self._problems):
             self.add_problem("nothing-selected", self._why_nothing())
         devices = {
             (name := self._device_of(device, plan), device["runner"]): device | {"id": name}

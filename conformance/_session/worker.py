@@ -34,7 +34,7 @@ _TUNING = {
 
 def _cpu_share(workers: int) -> dict[str, str]:
     """The settings for one of so many workers on this host."""
-    cores = len(os.sched_getaffinity(0))
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # PyTorch splits a sum by its number of threads, so that number must not depend on the number of workers.
     settings = {"OMP_NUM_THREADS": str(min(cores, _MOST_TORCH_THREADS))}
     share = str(max(1, cores // workers))
@@ -206,8 +206,8 @@ def _kill_when_cut(lifeline: int, group: int) -> None:
 
     A thread in the worker could not, while a launcher holds the interpreter's lock.
     """
-    # Where a sandbox refuses this, the worker still ends when it next waits for a request.
-    with contextlib.suppress(OSError):
+    # Where the system cannot, the worker still ends when it next waits for a request.
+    with contextlib.suppress(OSError, AttributeError):
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -group)
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
