@@ -5,14 +5,14 @@ import sys
 
 from kernelgate._session.controls import builtin_controls
 from kernelgate._session.outcomes import settle, settle_control
-from kernelgate._session.request import Request, Settings
+from kernelgate._session.request import Invocation, Request, Settings
 from kernelgate._session.sanitizers import SANITIZER_REASONS
 from kernelgate._session.worker import Worker
 
 
 def misses(backend, runner, seed):
-    greeting = {"args": ["-p", "no:cacheprovider"], "folder": "."}
-    worker = Worker("kernelgate._plugin.child", greeting, Settings(seed), lambda where: None)
+    settings = Settings(seed, invocation=Invocation(("-p", "no:cacheprovider")))
+    worker = Worker("kernelgate._plugin.child", settings, lambda where: None)
     try:
         probe = worker.probe(runner, backend)
         device = probe.get("device") or sys.exit(probe["unavailable"])
@@ -39,7 +39,9 @@ def misses(backend, runner, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", default="opencl")
-    parser.add_argument("--runner", default="pyopencl", choices=["pyopencl", "cuda-python", "torch"])
+    parser.add_argument(
+        "--runner", default="pyopencl", choices=["pyopencl", "cuda-python", "torch", "torch.distributed"]
+    )
     parser.add_argument("--runs", type=int, default=100)
     parser.add_argument("--first-seed", type=int, default=0)
     arguments = parser.parse_args()

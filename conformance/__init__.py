@@ -7,15 +7,17 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from kernelgate._declare.collective import collective
     from kernelgate._declare.decorator import kernel
     from kernelgate._declare.parts import Refused, dim, known, local, plant
     from kernelgate._declare.valid import valid
     from kernelgate.references._formula.define import op
 
 __version__ = "0.1.0"
-__all__ = ["Refused", "dim", "kernel", "known", "local", "op", "plant", "valid"]
+__all__ = ["Refused", "collective", "dim", "kernel", "known", "local", "op", "plant", "valid"]
 
 _HOMES = {
+    "collective": "kernelgate._declare.collective",
     "valid": "kernelgate._declare.valid",
     "kernel": "kernelgate._declare.decorator",
     "op": "kernelgate.references._formula.define",

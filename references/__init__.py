@@ -1,7 +1,8 @@
-"""The built-in ops. Call one with its `dtype` and parameters, and give the result to `kg.kernel`."""
+"""The built-in ops. Call one with its `dtype` and parameters, and give the result to `kg.kernel` or `kg.collective`."""
 
 from kernelgate.references._ops.activations import geglu, gelu, silu, swiglu
 from kernelgate.references._ops.attention import attention, batched_attention, merge_attention, rope
+from kernelgate.references._ops.collectives import all_gather, all_reduce, exchange, reduce_scatter
 from kernelgate.references._ops.matrices import linear, linear_bias, mxfp4_linear, quant_linear, scaled_linear
 from kernelgate.references._ops.norms import add_rms_norm, layer_norm, rms_norm, rms_norm_backward, weightless_rms_norm
 from kernelgate.references._ops.probabilities import (
@@ -16,6 +17,8 @@ from kernelgate.references._ops.storage import cache_scatter, cast, embedding, q
 
 __all__ = [
     "add_rms_norm",
+    "all_gather",
+    "all_reduce",
     "argmax",
     "attention",
     "batched_attention",
@@ -24,6 +27,7 @@ __all__ = [
     "cross_entropy",
     "cumsum",
     "embedding",
+    "exchange",
     "geglu",
     "gelu",
     "layer_norm",
@@ -37,6 +41,7 @@ __all__ = [
     "quant_linear",
     "quantize_blocks",
     "quantize_rows",
+    "reduce_scatter",
     "rms_norm",
     "rms_norm_backward",
     "rope",

@@ -21,12 +21,14 @@ class Runner:
     backends: tuple[str, ...]
 
 
+DISTRIBUTED = "torch.distributed"
 RUNNERS = {
     runner.name: runner
     for runner in (
         Runner("cuda-python", "cuda", "cuda", ("cuda",)),
         Runner("pyopencl", "opencl", "pocl", ("opencl", "xpu")),
         Runner("torch", "torch", "torch", ("cuda", "xpu", "hip", "metal", "cpu")),
+        Runner(DISTRIBUTED, "distributed", "torch", ("cuda", "cpu")),
     )
 }
 #: Stands for the runner of code that nothing of ours launches, and that gate 5 alone can check.

@@ -46,11 +46,14 @@ def _check_names(kernel: Kernel) -> None:
     if clashes := set(kernel.variants) & {*op.operands, *op.dims, *op.parameters, *LAUNCHER_NAMES}:
         raise DeclarationError(f"the variant {clashes.pop()!r} has the name of something else")
     settings = [*op.parameters, *kernel.variants]
-    _require_arguments(op, "setup", kernel.setup, [*settings, "device", *(() if kernel.framework else ["image"])])
+    for_setup = [*settings, "device", *kernel.names_for_setup, *(() if kernel.framework else ["image"])]
+    for setup in (kernel.setup, *(plant.setup for plant in kernel.controls)):
+        _require_arguments(op, "setup", setup, for_setup)
     _require_arguments(op, "pack", kernel.pack, [*op.inputs, *op.dims, *settings])
     absent = {"setup": kernel.setup is None, "image": kernel.framework is not None}
     launchers = [kernel.launcher, *(plant.launcher for plant in kernel.controls if plant.launcher)]
     others = [*op.outputs, *op.dims, *settings, *(name for name in LAUNCHER_NAMES if not absent.get(name))]
+    others += kernel.names_for_launcher
     wanted = {name for launcher in launchers for name in NamedCall(launcher, op).required}
     wanted |= {*kernel.inplace.values(), *kernel.takes} - {EVERY_OPERAND}
     inputs = list(op.inputs)
@@ -62,7 +65,7 @@ def _check_names(kernel: Kernel) -> None:
     require_known("operand in takes", kernel.takes.keys() - {EVERY_OPERAND}, [*inputs, *op.outputs])
     readers = [NamedCall(function, op) for function in (kernel.launcher, kernel.pack, kernel.setup) if function]
     for name in kernel.variants:
-        if not any(reader.wants(name) for reader in readers):
+        if name not in kernel.names_for_launcher and not any(reader.wants(name) for reader in readers):
             raise DeclarationError(f"nothing takes the variant {name!r}, so its values would all run the same code")
 
 

@@ -13,6 +13,7 @@ from kernelgate._declare.reading import Paths
 from kernelgate._declare.site import Site
 from kernelgate.references._errors import DeclarationError, require_known
 from kernelgate.references._formula.op import Op
+from kernelgate.references._ops.collectives import CollectiveOp
 
 
 def kernel(
@@ -43,6 +44,8 @@ def kernel(
     """Declare that the decorated launcher computes `op`. docs/declaring.md describes each argument."""
     site = Site.of(sys._getframe(1))
     require_known("argument of kg.kernel", unknown, kernel.__kwdefaults__ or ())
+    if isinstance(op, CollectiveOp):
+        raise DeclarationError(f"{op.name} runs on several ranks; declare it with kg.collective")
     if not isinstance(op, Op):
         raise DeclarationError('kg.kernel takes an op with its type, such as ref.softmax(dtype="bf16")')
 

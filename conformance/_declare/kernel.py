@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -74,6 +74,15 @@ class Kernel:
     def outputs(self) -> tuple[str, ...]:
         return tuple(self.op.outputs)
 
+    @property
+    def names_for_setup(self) -> tuple[str, ...]:
+        """What `setup` may ask for beyond those of every kernel."""
+        return ()
+
+    @property
+    def names_for_launcher(self) -> tuple[str, ...]:
+        return ()
+
     def sources(self, backend: str) -> list[Source]:
         build = self.builds[backend]
         return [Source(path, build.options, self.file.parent, build.edits) for path in build.paths]
@@ -139,13 +148,14 @@ class Kernel:
     def describe(self, shape: Shape) -> str:
         return " ".join(f"{dim}={shape[dim]}" for dim in self.op.dims if dim not in self.op.fixed_sizes)
 
-    def planted(self, plant: Plant) -> "Kernel":
+    def planted(self, plant: Plant) -> Self:
         """This kernel with a control's fault in it."""
         builds = {
             backend: replace(build, options=build.options + plant.options, edits=(plant.edit,) if plant.edit else ())
             for backend, build in self.builds.items()
         }
-        return replace(self, builds=builds, launcher=plant.launcher or self.launcher, controls=())
+        launcher, setup = plant.launcher or self.launcher, plant.setup or self.setup
+        return replace(self, builds=builds, launcher=launcher, setup=setup, controls=())
 
 
 class NamedCall:

@@ -39,6 +39,7 @@ class Plant:
     options: tuple[str, ...]
     launcher: Callable[..., Any] | None
     backend: str | None
+    setup: Callable[..., Any] | None = None
     # The rest is for gate 5's own controls.
     #: The chips' rule that must be broken, since several share a reason.
     rule: str | None = None
@@ -74,22 +75,23 @@ def plant(
     edit: tuple[str, str] | None = None,
     options: Sequence[str] = (),
     launcher: Callable[..., Any] | None = None,
+    setup: Callable[..., Any] | None = None,
     backend: str | None = None,
     **unknown: object,
 ) -> Plant:
     """A control: with this fault planted in it, the kernel must fail `gate` for `reason`.
 
-    The fault is an `edit` of the source as (old, new), more compiler `options`, or another `launcher`.
+    The fault is an `edit` of the source as (old, new), more compiler `options`, or another `launcher` or `setup`.
     """
-    require_known("argument of kg.plant", unknown, ("edit", "options", "launcher", "backend"))
+    require_known("argument of kg.plant", unknown, ("edit", "options", "launcher", "setup", "backend"))
     _require_reason_and_backend(reason, backend)
-    if not (edit or options or launcher):
-        raise DeclarationError(f"kg.plant({name!r}) needs edit=, options= or launcher=")
+    if not (edit or options or launcher or setup):
+        raise DeclarationError(f"kg.plant({name!r}) needs edit=, options=, launcher= or setup=")
     is_pair = isinstance(edit, tuple | list) and len(edit) == 2 and all(isinstance(text, str) for text in edit)
     if edit is not None and not (is_pair and edit[0] and edit[0] != edit[1]):
         raise DeclarationError(f"kg.plant({name!r}): edit is a pair of different strings, (old, new)")
     pair = (edit[0], edit[1]) if edit else None
-    return Plant(plain_name(name), _gate_marker(gate), reason, pair, option_list(options), launcher, backend)
+    return Plant(plain_name(name), _gate_marker(gate), reason, pair, option_list(options), launcher, backend, setup)
 
 
 def local(nbytes: int) -> Local:

@@ -42,7 +42,7 @@ class _Sweep:
     @functools.cached_property
     def subject(self) -> bytes:
         """The kernel, without anything that a user wrote in Python."""
-        op = replace(self._kernel.op, retrace=print, parameters={})  # type: ignore[arg-type]
+        op = replace(self._kernel.op, retrace=None, parameters={})
         kernel = replace(
             self._kernel, op=op, launcher=print, pack=None, setup=None, replaces=None, controls=(), variants={}
         )

@@ -94,6 +94,7 @@ class Readings:
 
     def _candidates(self) -> Iterator[tuple[Reading, Callable[[Sample], bool]]]:
         op = self._op
+        assert op.retrace is not None
         for point in op.rounding_points:
             rounds = sorted(set(op.rounds) ^ {point})
             cause = f"the kernel {'leaves out' if point in op.rounds else 'takes'} the rounding point {point!r}"

@@ -24,6 +24,15 @@ def pytest_load_initial_conftests(parser: pytest.Parser, args: list[str]) -> Gen
     options.add_short_forms(parser, args)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> int | None:
+    if not config.getoption("kg_torchrun"):
+        return None
+    from kernelgate._plugin.torchrun import take_part
+
+    return take_part(config)
+
+
 def pytest_configure(config: pytest.Config) -> None:
     for gate in GATES.values():
         config.addinivalue_line("markers", f"{gate.marker}: kernelgate's {gate.name} gate: {gate.question}")

@@ -75,6 +75,8 @@ def add(parser: pytest.Parser) -> None:
     group.addoption("--kg-in-process", action="store_true", help="run checks without a worker, as --pdb does")
     group.addoption("--kg-shard", type=_shard, metavar="I/N", help="run piece I of N; `kernelgate verify` joins them")
     group.addoption("--kg-changed", metavar="REV", help="run only the kernels that the changes since REV reach")
+    group.addoption("--kg-share-gpus", action="store_true", help="let a collective's ranks share GPUs that are too few")
+    group.addoption("--kg-torchrun", action="store_true", help="run collectives on the processes of this torchrun job")
     # `kernelgate replay`'s own: a JSON list of the checks to keep.
     group.addoption("--kg-replay-plan", help=argparse.SUPPRESS)
     parser.addini("kg_receipts", "the folder for receipts that --receipt does not name", default=".kernelgate/receipts")
@@ -94,6 +96,11 @@ def add_short_forms(parser: pytest.Parser, args: list[str]) -> None:
 def named_backends(config: pytest.Config) -> list[str]:
     listed = config.getoption("kg_backend") or []
     return list(dict.fromkeys(name.strip() for text in listed for name in text.split(",")))
+
+
+def invocation(config: pytest.Config) -> tuple[tuple[str, ...], str]:
+    """pytest's arguments, and the folder that it started in."""
+    return tuple(map(str, config.invocation_params.args)), str(config.invocation_params.dir)
 
 
 def orders(config: pytest.Config) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Turn kernels into tests, add the controls that go with them, and run both."""
 
 import json
+import os
 from collections.abc import Generator, Iterable
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from kernelgate._plugin.work import describe_work
 from kernelgate._project import InputError
 from kernelgate._session import records
 from kernelgate._session.portable import Portable, host_fingerprint
-from kernelgate._session.request import Answer, Checks, Declared, Relative, Request, Settings
+from kernelgate._session.request import Answer, Checks, Declared, Invocation, Relative, Request, Settings
 from kernelgate._session.sanitizers import sanitize, sanitizer_for, why_missing
 from kernelgate._session.status import Status
 from kernelgate._session.valid_records import describe_valid
@@ -52,6 +53,9 @@ class Planner:
             timeout=config.getoption("kg_timeout"),
             deep_seconds=config.getoption("kg_deep_seconds") if config.getoption("kg_deep") else None,
             turn=self._orders.get("turn", 0),
+            invocation=Invocation(*options.invocation(config)),
+            shares_gpus=config.getoption("kg_share_gpus"),
+            job_size=int(os.environ["WORLD_SIZE"]) if config.getoption("kg_torchrun") else None,
         )
         self._checks = self._new_checks()
         self.reach = Reach(config.rootpath, self._named, self._probe)
@@ -171,9 +175,7 @@ class Planner:
         return self._new_worker()
 
     def _new_worker(self) -> Worker:
-        invocation = self._config.invocation_params
-        greeting = {"args": [str(argument) for argument in invocation.args], "folder": str(invocation.dir)}
-        worker = Worker("kernelgate._plugin.child", greeting, self.settings, self._show_progress)
+        worker = Worker("kernelgate._plugin.child", self.settings, self._show_progress)
         worker.sharers = self._sharers
         return worker
 

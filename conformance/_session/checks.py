@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from kernelgate._declare.collective import Collective
 from kernelgate._declare.kernel import Kernel
 from kernelgate._declare.valid import ValidCode
 from kernelgate._gates import limits, limits_valid, nonfinite, repeat, sanitized, shapes, sums
@@ -23,6 +24,7 @@ from kernelgate.runners._device import Device, ImageDevice
 from kernelgate.runners._errors import DeviceLostError, KernelFaultError, UnavailableError
 
 if TYPE_CHECKING:
+    from kernelgate._ranks.live.checker import CollectiveChecker
     from kernelgate._session.limits_check import LimitsCheck
 
 _GATES = {"gate1": nonfinite.run, "gate2": repeat.run, "gate3": shapes.run, "gate4": sums.run, "gate5": limits.run}
@@ -64,6 +66,8 @@ class Checker:
         try:
             if isinstance(kernel, ValidCode):
                 return limits_valid.check(kernel, request.plant, self._status)
+            if isinstance(kernel, Collective):
+                return self._collectives.check(kernel, request)
             live = self._on_device(kernel, request) if request.has_device else None
             is_on_card = (request.gate, request.backend) == ("gate5", "xpu")
             if live is not None and not (request.chips or request.unlaunched or is_on_card):
@@ -78,6 +82,12 @@ class Checker:
         from kernelgate._session.limits_check import LimitsCheck
 
         return LimitsCheck(self._status, lambda *key: self._harness(_Key(*key)))
+
+    @functools.cached_property
+    def _collectives(self) -> "CollectiveChecker":
+        from kernelgate._ranks.live.checker import CollectiveChecker
+
+        return CollectiveChecker(self._settings, self._status)
 
     def _on_device(self, kernel: Kernel, request: Request) -> Answer:
         harnesses: list[Harness] = []

@@ -17,7 +17,11 @@ PREBUILT_TARGETS = {"cuda": "sm_90", "hip": "gfx1030", "xpu": "pvc"}
 @functools.cache
 def builtin_controls() -> list[Kernel]:
     """The clean twins that run on a device, each with the faults that are planted in it."""
-    return [kernel for name in (*(gate.name for gate in GATES.values()), "pytorch") for kernel in _twins(name)]
+    return [
+        kernel
+        for name in (*(gate.name for gate in GATES.values()), "pytorch", "collectives")
+        for kernel in _twins(name)
+    ]
 
 
 def chip_controls(backend: str) -> list[Kernel]:

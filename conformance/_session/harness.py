@@ -113,6 +113,10 @@ class Harness(ABC):
             scratch=scratch,
         )
 
+    def set_up(self) -> Any:
+        """What `setup` returns. It runs once, here or before the first launch."""
+        return self._setup
+
     @property
     def reordering(self) -> str:
         """What `Conditions.reordered` does to this kernel on this device, if it can do anything."""

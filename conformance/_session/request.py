@@ -1,5 +1,6 @@
 """What passes between pytest and the process that runs checks."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -15,6 +16,14 @@ Relative = tuple[Kernel, tuple[Chip, ...]]
 
 
 @dataclass(frozen=True)
+class Invocation:
+    """How pytest was started, so that another can collect as it did."""
+
+    args: tuple[str, ...] = ()
+    folder: str = field(default_factory=os.getcwd)
+
+
+@dataclass(frozen=True)
 class Settings:
     seed: int
     devices: tuple[str, ...] = ()
@@ -23,6 +32,11 @@ class Settings:
     deep_seconds: float | None = None
     #: The xdist workers of a host take its devices in turn, and this is ours.
     turn: int = 0
+    invocation: Invocation = field(default_factory=Invocation)
+    #: Whether a collective's ranks may be more than the GPUs.
+    shares_gpus: bool = False
+    #: With `--kg-torchrun`, how many processes the job has.
+    job_size: int | None = None
 
 
 @dataclass(frozen=True)

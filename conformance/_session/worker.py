@@ -51,14 +51,11 @@ class _DeathError(Exception):
 class Worker:
     """Starts `module` when first needed and again after each death.
 
-    The module receives `greeting`, then tuples of a method's name and arguments, and answers each.
+    The module receives `settings`, then tuples of a method's name and arguments, and answers each.
     """
 
-    def __init__(
-        self, module: str, greeting: dict[str, Any], settings: Settings, progress: Callable[[str], None]
-    ) -> None:
+    def __init__(self, module: str, settings: Settings, progress: Callable[[str], None]) -> None:
         self._module = module
-        self._greeting = greeting
         self.settings = settings
         #: A tool to run the process under, and the settings that it reads.
         self.command: Sequence[str] = ()
@@ -142,7 +139,7 @@ class Worker:
                 },
             )
             _kill_when_cut(lifeline, process.pid)
-        self._connection.send({**self._greeting, "settings": self.settings})
+        self._connection.send(self.settings)
         return process
 
     def _ask(self, *message: object) -> Any:

@@ -62,8 +62,8 @@ class Op:
     rounding_points: tuple[str, ...]
     integers: Mapping[str, Integers]
     size_rules: tuple[SizeRule, ...]
-    #: The same op with some of its options changed.
-    retrace: Callable[..., "Op"]
+    #: The same op with some of its options changed, where its formula is at hand.
+    retrace: Callable[..., "Op"] | None
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"

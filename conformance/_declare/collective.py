@@ -1,0 +1,129 @@
+"""`kg.collective`: declare that a launcher, run on every rank, computes a collective."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kernelgate._declare import reading
+from kernelgate._declare.agreement import check_agreement
+from kernelgate._declare.kernel import Build, Kernel
+from kernelgate._declare.parts import Dim, Known, Plant, plain_name
+from kernelgate._declare.site import Site
+from kernelgate.references._errors import DeclarationError, require_known
+from kernelgate.references._formula.op import Op
+from kernelgate.references._ops.collectives import CollectiveOp
+from kernelgate.runners._backends import DISTRIBUTED, RUNNERS
+
+MOST_RANKS = 64
+
+
+@dataclass(eq=False, repr=False)
+class Collective(Kernel):
+    """A PyTorch kernel with a variant for each world, which ranks of its own run."""
+
+    op: CollectiveOp
+    transport: str | None = None
+
+    @property
+    def names_for_setup(self) -> tuple[str, ...]:
+        return ("rank", "world", "uses", "refuse")
+
+    @property
+    def names_for_launcher(self) -> tuple[str, ...]:
+        return ("rank", "world", "uses", *["peer"] * (self.op.name == "exchange"))
+
+
+def collective(
+    op: Op,
+    *,
+    worlds: Sequence[int] = (),
+    served: Sequence[Mapping[str, int]] = (),
+    dims: Mapping[str, Dim] | None = None,
+    backends: Sequence[str] | None = None,
+    covers: reading.Paths = (),
+    inplace: Mapping[str, str] | None = None,
+    setup: Callable[..., Any] | None = None,
+    transport: str | None = None,
+    variants: Mapping[str, Sequence[Any]] | None = None,
+    known: Sequence[Known] = (),
+    controls: Sequence[Plant] = (),
+    name: str | None = None,
+    **unknown: object,
+) -> Callable[[Callable[..., Any]], Kernel]:
+    """Declare that the decorated launcher computes `op` in each world. docs/collectives.md describes each argument."""
+    site = Site.of(sys._getframe(1))
+    require_known("argument of kg.collective", unknown, collective.__kwdefaults__ or ())
+    if not isinstance(op, CollectiveOp):
+        raise DeclarationError(
+            'kg.collective takes a collective op with its type, such as ref.all_reduce(dtype="bf16")'
+        )
+
+    def declare(launcher: Callable[..., Any]) -> Kernel:
+        own_name = plain_name(name or getattr(launcher, "__name__", None))
+        try:
+            declared = Collective(
+                name=own_name,
+                op=op,
+                launcher=launcher.launcher if isinstance(launcher, Kernel) else launcher,
+                file=site.file,
+                line=site.line,
+                builds=dict.fromkeys(_backends(backends), Build(DISTRIBUTED)),
+                framework="torch",
+                covers=reading.covers(covers, site.folders),
+                served=reading.served(op, served),
+                dims=reading.dims(op, dims),
+                inplace=reading.mapping("inplace", inplace, op.outputs),
+                variants={"world": _worlds(worlds), **_variants(variants)},
+                setup=reading.function("setup", setup),
+                known=reading.entries("known", known, Known),
+                controls=reading.entries("controls", controls, Plant),
+                transport=_transport(transport),
+                chips=(),
+                pipelines={},
+                pack=None,
+                domain={},
+                takes={},
+                batch_invariant=False,
+                replaces=None,
+            )
+            check_agreement(declared)
+        except DeclarationError as error:
+            raise DeclarationError(f"collective {own_name}: {error}") from None
+        site.register(declared)
+        return declared
+
+    return declare
+
+
+def _backends(given: object) -> Sequence[str]:
+    possible = RUNNERS[DISTRIBUTED].backends
+    if given is None:
+        return possible
+    if not isinstance(given, list | tuple) or not given:
+        raise DeclarationError(f"backends lists some of {', '.join(possible)}")
+    require_known("backend for a collective", given, possible)
+    return given
+
+
+def _worlds(given: object) -> list[int]:
+    listed = list(given) if isinstance(given, list | tuple | range) else []
+    if not listed or any(type(world) is not int or not 2 <= world <= MOST_RANKS for world in listed):
+        raise DeclarationError(
+            f"worlds lists the numbers of ranks that it serves, each 2 to {MOST_RANKS}, as in [2, 4]"
+        )
+    # The largest is first, since that is where a declaration's own controls run.
+    return sorted(set(listed), reverse=True)
+
+
+def _variants(given: object) -> dict[str, list[Any]]:
+    variants = reading.variants(given)
+    if taken := [name for name in variants if name in ("rank", "world", "uses", "refuse", "peer")]:
+        raise DeclarationError(f"the variant {taken[0]!r} has the name of something else")
+    return variants
+
+
+def _transport(given: object) -> str | None:
+    if given is not None and not (isinstance(given, str) and given):
+        raise DeclarationError(f'transport is the name that it passes to uses(), such as "roce", not {given!r}')
+    return given

@@ -1,0 +1,32 @@
+"""`--kg-torchrun`: the first process of a job runs pytest, and the others only lend it their ranks."""
+
+import os
+
+import pytest
+
+from kernelgate._plugin import options
+from kernelgate._session.request import Invocation
+
+_FROM_TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
+
+
+def take_part(config: pytest.Config) -> int | None:
+    """The exit status, unless this process is the first."""
+    if missing := [name for name in _FROM_TORCHRUN if name not in os.environ]:
+        raise pytest.UsageError(f"--kg-torchrun: {missing[0]} is not set; start it as torchrun ... -m pytest")
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        raise pytest.UsageError(
+            "--kg-torchrun needs a torchrun that shares its store with the job, as it does by default"
+        )
+    if config.getoption("numprocesses", None) or config.getoption("tx", None):
+        raise pytest.UsageError(
+            "--kg-torchrun runs one check at a time on all the job's ranks, so it takes no -n or --tx"
+        )
+    from kernelgate._ranks.live import job
+
+    if (place := int(os.environ["RANK"])) == 0:
+        config.add_cleanup(job.end_job)
+        return None
+    job.serve_as_agent(Invocation(*options.invocation(config)), place)
+    # The first process gives the verdict, and torchrun would kill it if this one failed.
+    return 0

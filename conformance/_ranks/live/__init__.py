@@ -1,0 +1,1 @@
+"""Live gates for a collective, run by real processes on `torch.distributed`."""

@@ -1,0 +1,118 @@
+"""What the ranks send. A payload is bits, by rank, by row of x and by element."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from kernelgate.references._formats import Array, bits_of
+from kernelgate.references._ops.collectives import CollectiveOp
+
+#: A longer row repeats. This is prime, so that no shift by a chunk or a stripe maps it onto itself.
+PERIOD = 65_537
+# What protocols take for "not there yet", as 64-bit words: flags, debug fills, and -0 and NaN at each width.
+_SENTINELS = (
+    0,
+    0xFFFF_FFFF_FFFF_FFFF,
+    0x8000_8000_8000_8000,
+    0x8000_0000_8000_0000,
+    0x8000_0000_0000_0000,
+    0x7FFF_7FFF_7FFF_7FFF,
+    0x7FFF_FFFF_7FFF_FFFF,
+    0x7FC0_0000_7FC0_0000,
+    0x0000_0001_0000_0001,
+    0xDEAD_BEEF_DEAD_BEEF,
+    0xAAAA_AAAA_AAAA_AAAA,
+    0x5555_5555_5555_5555,
+    0xCDCD_CDCD_CDCD_CDCD,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Payload:
+    n: int
+    bits: Array
+    #: It completes "x holds ...".
+    label: str
+    #: Whether it is there to show that certain bits arrive.
+    is_special: bool = False
+
+
+class Payloads:
+    def __init__(self, op: CollectiveOp, world: int, rng: np.random.Generator) -> None:
+        self._format = op.inputs["x"].format
+        self._world = world
+        self._rows = world if "world" in op.inputs["x"].dims else 1
+        self._adds_floats = op.reduction == "sum" and self._format.is_float
+        self._rng = rng
+        self._word = np.dtype(f"u{self._format.dtype.itemsize}")
+        self._holders = itertools.cycle(range(world))
+
+    def ordinary(self, n: int) -> Payload:
+        if not self._format.is_float:
+            return self.exact(n)
+        scales = 2.0 ** self._rng.integers(-3, 4, self._extents(n))
+        return self._of(n, self._rng.standard_normal(self._extents(n)) * scales, "normal values")
+
+    def exact(self, n: int) -> Payload:
+        if not self._format.is_float:
+            bits = self._rng.integers(np.iinfo(self._word).max, size=self._extents(n), dtype=self._word, endpoint=True)
+            return Payload(n, bits, "random bits")
+        most = 2**self._format.precision // self._world
+        return self._of(
+            n, self._rng.integers(-most, most, self._extents(n), endpoint=True), "integers that add exactly"
+        )
+
+    def cancelling(self, n: int) -> Payload:
+        """Two ranks undo each other, so that the sum is what a rounding between them would lose."""
+        values = self._rng.uniform(1, 2, self._extents(n))
+        large = self._format.round(values[0] * 2.0 ** self._rng.integers(1, 8, values[0].shape))
+        values[0], values[1] = large, -large
+        return self._of(n, self._rng.permuted(values, axis=0), "values that cancel")
+
+    def lone(self, n: int) -> Payload:
+        values = np.zeros(self._extents(n))
+        values[0] = self._rng.uniform(1, 2, values[0].shape)
+        return self._of(n, self._rng.permuted(values, axis=0), "one value among the ranks' zeros")
+
+    def nonfinite(self, n: int) -> Iterator[Payload]:
+        """At both ends and at some places between, on one rank after another, among values that stay finite."""
+        for label, plants in (
+            ("NaN", [np.nan]),
+            ("+Inf", [np.inf]),
+            ("-Inf", [-np.inf]),
+            ("+Inf on one rank and -Inf on the next", [np.inf, -np.inf]),
+        ):
+            values = self._rng.integers(-2, 3, self._extents(n)).astype(np.float64)
+            places = [0, values.shape[2] - 1, *self._rng.integers(values.shape[2], size=2 * self._world)]
+            for place, holder in zip(places, self._holders, strict=False):
+                for step, plant in enumerate(plants):
+                    values[(holder + step) % self._world, :, place] = plant
+            next(self._holders)
+            yield self._of(n, values, label)
+
+    def special(self, n: int) -> Iterator[Payload]:
+        """Bits that a protocol or a conversion may take for something else."""
+        format, extents = self._format, self._extents(n)
+        if format.is_float:
+            yield self._of(n, np.full(extents, -0.0), "-0", is_special=True)
+            steps = self._rng.integers(-3, 4, extents) * format.smallest
+            yield self._of(n, steps, "subnormals", is_special=True)
+        for sentinel in _SENTINELS:
+            yield self._passed_through(n, np.array([sentinel], np.uint64), f"the pattern {sentinel:#018x}")
+        yield self._passed_through(n, np.arange(1 << 10, dtype=np.uint32), "small 32-bit counts")
+        yield self._passed_through(n, self._rng.permutation(1 << 16).astype(np.uint16), "any 16-bit patterns")
+
+    def _passed_through(self, n: int, words: Array, label: str) -> Payload:
+        """In a sum, the other ranks send -0, which changes nothing."""
+        bits = np.broadcast_to(np.resize(words.view(self._word), self._extents(n)[2]), self._extents(n)).copy()
+        if self._adds_floats:
+            bits[np.arange(self._world) != next(self._holders)] = 1 << (8 * self._word.itemsize - 1)
+        return Payload(n, bits, label, is_special=True)
+
+    def _extents(self, n: int) -> tuple[int, int, int]:
+        return self._world, self._rows, min(max(n, 1), PERIOD)
+
+    def _of(self, n: int, values: Array, label: str, *, is_special: bool = False) -> Payload:
+        return Payload(n, bits_of(self._format.round(values).astype(self._format.dtype)), label, is_special)

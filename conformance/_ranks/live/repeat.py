@@ -1,0 +1,97 @@
+"""Gate 2 for a collective: the bits repeat whoever is slow and whatever came before, and a refusal is agreed on."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from kernelgate._declare.kernel import NamedCall
+from kernelgate._gates.judge import holds_poison
+from kernelgate._gates.trial import Finding, Report
+from kernelgate._ranks.live.crew import CrewError
+from kernelgate._ranks.live.gates import LARGE, served_sizes, some_sizes
+from kernelgate._ranks.live.judge import Judge
+from kernelgate._ranks.live.messages import Reply
+from kernelgate._ranks.live.trial import LiveTrial, Turn, outputs_of
+from kernelgate.runners._guarded import HUGE, NAN, ZERO
+
+# After so many equal calls, even a slot that is two calls stale holds the right data.
+_TO_SETTLE = 3
+_MOST_SLOW_RANKS = 4
+
+
+def run(trial: LiveTrial) -> Report:
+    world, judge = trial.crew.world, Judge(trial.declared.op)
+    slow_ranks = list(range(world))[: _MOST_SLOW_RANKS - 1] + [world - 1] * (world >= _MOST_SLOW_RANKS)
+    # Two payloads for a size, since a buffer may be kept for as long as the size stays.
+    sizes = sorted([*some_sizes(trial), *served_sizes(trial)])
+    settled: dict[Turn, list[Reply]] = {}
+    for place, n in enumerate(sizes):
+        turn = Turn(trial.payloads.ordinary(n), pairing=place)
+        others = [*(replace(turn, slow_rank=rank) for rank in slow_ranks), replace(turn, poison=ZERO)] * (n <= LARGE)
+        for count, (again, replies) in enumerate(
+            trial.run([turn] * (_TO_SETTLE + 1) + others + [replace(turn, poison=HUGE)]), 1
+        ):
+            if count <= _TO_SETTLE:
+                settled[turn] = replies
+            else:
+                _compare(trial, judge, again, settled[turn], replies, has_history=False)
+    for slow_rank in (None, *slow_ranks):
+        listed = [turn for turn in settled if slow_rank is None or turn.payload.n <= LARGE] or list(settled)[:2]
+        for turn, replies in trial.run(
+            replace(turn, slow_rank=slow_rank) for turn in (*listed, *reversed(listed[:-1]))
+        ):
+            _compare(trial, judge, turn, settled[replace(turn, slow_rank=None)], replies, has_history=True)
+    return trial.report("3 poisons", f"{len(slow_ranks)} ranks slowed in turn", _check_refusals(trial))
+
+
+def _compare(
+    trial: LiveTrial, judge: Judge, turn: Turn, first: Sequence[Reply], then: Sequence[Reply], *, has_history: bool
+) -> None:
+    for rank, (ours, theirs) in enumerate(zip(outputs_of(first), outputs_of(then), strict=True)):
+        if (index := judge.first_unlike(ours, theirs)) is None:
+            continue
+        element = f"at n={turn.payload.n}, rank {rank}'s y[{','.join(map(str, index))}]"
+        line = f"{element} is {judge.show(ours[index])}, and then {judge.show(theirs[index])}"
+        line += f" with rank {turn.slow_rank} slowed" * (turn.slow_rank is not None)
+        if holds_poison(ours[index].reshape(1), first[rank].poison_word)[0]:
+            finding = Finding("unwritten", "y is not written everywhere", "y", [f"{element} holds what it held before"])
+        elif has_history:
+            advice = "look for a slot that is read before it is written, or written again while a peer still reads it"
+            finding = Finding("stale-state", "y depends on the calls before or after it", "y", [line, advice])
+        elif turn.poison is not NAN:
+            finding = Finding("reads-poison", "y depends on memory that the call has not written", "y", [line])
+        else:
+            advice = "look for a sum in the order of arrival, or a missing barrier"
+            finding = Finding("unrepeatable", "y changes from one call to the next", "y", [line, advice])
+        trial.add(finding)
+        return
+
+
+def _check_refusals(trial: LiveTrial) -> str:
+    declared = trial.declared
+    if declared.setup is None or not NamedCall(declared.setup, declared.op).wants("refuse"):
+        return "no refusal was tried, since setup does not name refuse" if declared.setup else ""
+    endings = [_check_refusal(trial, rank) for rank in (trial.crew.world - 1, 0) if not trial.finished]
+    return f"when the first or the last rank refuses, all {' or '.join(dict.fromkeys(endings))}"
+
+
+def _check_refusal(trial: LiveTrial, rank: int) -> str:
+    """What the ranks then do."""
+    step, usual = f"once rank {rank} has refused", set(trial.stated)
+    try:
+        crew, replies = trial.with_refusal(rank)
+        after = replace(trial, crew=crew, transport=None, sizes=set(), refused=set(), stated=set(), calls=0)
+        try:
+            if after.agrees(replies, f"in set-up, {step}") and replies[0].refusal is None:
+                after.check(map(trial.payloads.exact, served_sizes(trial)[:1] * 2), Judge(trial.declared.op))
+        finally:
+            crew.close()
+    except CrewError as error:
+        error.finding.lines.insert(0, f"rank {rank} was told to refuse")
+        trial.add(error.finding)
+        return "fail"
+    if trial.declared.transport in after.stated & usual:
+        summary = f"the ranks go on over {trial.declared.transport} {step}"
+        trial.add(Finding("split-decision", summary, lines=["they must all fall back and say so, or all refuse"]))
+    return (
+        "refuse" if replies[0].refusal is not None else " ".join(["go on", *(f"over {each}" for each in after.stated)])
+    )
