@@ -9,7 +9,7 @@ from typing import Any
 
 import kernelgate as kg
 from kernelgate import references as ref
-from kernelgate.controls._twins import only
+from kernelgate.controls._twins import for_long_variances, only
 
 _turns = itertools.count()
 _ONLY_ON = {"stream": "cuda", "graph": "cuda", "grid": "cuda"}
@@ -20,6 +20,7 @@ def _declare(launcher: Callable[..., Any], op: Any, gate: int, faults: dict[str,
         kg.plant(f"torch_{fault}", gate, reason, launcher=partial(launcher, fault=fault), backend=_ONLY_ON.get(reason))
         for fault, reason in faults.items()
     ]
+    controls = list(map(for_long_variances, controls)) if op.name == "layer_norm" else controls
     return kg.kernel(op, name=f"twin_of_{next(iter(faults))}", framework="torch", controls=controls, **declaration)(
         launcher
     )
@@ -83,6 +84,18 @@ def _rms_norm(x: Any, w: Any, n: int, eps: float, fault: str = "") -> Any:
     return (x.float() * (total.float() / n + eps).rsqrt()[:, None] * w.float()).to(x.dtype)  # type: ignore[union-attr]
 
 
+def _narrowed_sum(x: Any, n: int, fault: str = "") -> Any:
+    """So few outputs hide the order, except on values that cancel."""
+    columns = x.roll(next(_turns) % n if fault == "arrival_order_behind_16_bits" else 0, -1).unbind(-1)
+    return sum(columns[1:], start=columns[0]).bfloat16()
+
+
+def _layer_norm(x: Any, w: Any, b: Any, eps: float, fault: str = "") -> Any:
+    centred = x - x.mean(-1, keepdim=True)
+    variance = (centred * centred).mean(-1, keepdim=True) * (1 + 2**-15 * (fault == "variance_off_within_drift"))
+    return centred * (variance + eps).rsqrt() * w + b
+
+
 def _dot_products(a: Any, b: Any, fault: str = "") -> Any:
     import torch
 
@@ -140,6 +153,14 @@ _declare(
     served=[{"rows": 16, "n": 16}],
     batch_invariant=True,
 )
+_declare(
+    _narrowed_sum,
+    ref.row_sum(dtype="f32", dtypes={"y": "bf16"}),
+    2,
+    {"arrival_order_behind_16_bits": "unrepeatable"},
+    served=[{"rows": 2, "n": 8}],
+    dims={"rows": only(2)},
+)
 _original = _declare(
     _row_sum,
     _ROW_SUM,
@@ -173,6 +194,14 @@ _declare(
     {"dot_summed_in_f16": "narrow-sum", "operands_cut_to_tf32": "narrow-operand"},
     served=[{"m": 24, "n": 24, "k": 32}],
     dims={"m": only(24), "n": only(24)},
+)
+_declare(
+    _layer_norm,
+    ref.layer_norm(dtype="f32", eps=1e-5),
+    4,
+    {"variance_off_within_drift": "wrong-value"},
+    served=[{"rows": 4, "n": 1024}],
+    dims={"rows": only(4)},
 )
 # Without Triton, no PyTorch kernel has a launch for gate 5 to pass.
 if util.find_spec("triton"):

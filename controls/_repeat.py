@@ -43,6 +43,21 @@ def split_sum(image: Any, x: Any, y: Any, rows: int, n: int) -> None:
 
 
 @kg.kernel(
+    ref.row_sum(dtype="f32", dtypes={"y": "bf16"}),
+    source=SOURCES,
+    options=["-DSPLIT_SUM"],
+    served=[{"rows": 2, "n": 40}],
+    dims={"rows": only(2)},
+    controls=[fault("atomic_sum_behind_16_bits", 2, "unrepeatable", "ATOMIC")],
+)
+def narrowed_split_sum(image: Any, scratch: Any, x: Any, y: Any, rows: int, n: int) -> None:
+    """So few outputs hide the order, except on values that cancel."""
+    total = scratch(4 * rows)
+    split_sum(image, x, total, rows, n)
+    image.narrow[rows, 1](total, y)
+
+
+@kg.kernel(
     ref.row_sum(dtype="f32"),
     source=SOURCES,
     options=["-DSTAGED_SUM"],

@@ -91,6 +91,8 @@ FUNCTION float part_sum(GLOBAL const float* row, int n, int part) {
 
 KERNEL clear(GLOBAL float* y) { y[GROUP] = 0; }
 
+KERNEL narrow(GLOBAL const float* total, GLOBAL unsigned short* y) { y[GROUP] = to_bf16(total[GROUP]); }
+
 // Group g takes the part g + turn, so the launcher can change which part arrives first.
 KERNEL add_parts(GLOBAL const float* x, GLOBAL float* y, int n, int turn) {
     const int row = GROUP / PARTS;
@@ -136,6 +138,20 @@ KERNEL rms_norm(GLOBAL const unsigned short* x, GLOBAL const unsigned short* w, 
     }
     const float scale = rsqrt(squares / n + eps);
     for (int i = 0; i < n; i++) y[GROUP * n + i] = to_bf16(widen(x[GROUP * n + i]) * scale * widen(w[i]));
+}
+#endif
+
+#ifdef LAYER_NORM
+KERNEL layer_norm(GLOBAL const float* x, GLOBAL const float* w, GLOBAL const float* b, GLOBAL float* y,
+                  int n, float eps) {
+    float mean = 0, variance = 0;
+    for (int i = 0; i < n; i++) mean += x[GROUP * n + i] / n;
+    for (int i = 0; i < n; i++) variance += (x[GROUP * n + i] - mean) * (x[GROUP * n + i] - mean) / n;
+#ifdef FAULT_VARIANCE_OFF
+    // Less than Welford's updates could drift over the whole line.
+    variance *= 1 + 1.0f / 32768;
+#endif
+    for (int i = 0; i < n; i++) y[GROUP * n + i] = (x[GROUP * n + i] - mean) * rsqrt(variance + eps) * w[i] + b[i];
 }
 #endif
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from conftest import Project
-from kernelgate import references as ref
 from kernelgate._cli.main import main
+from kernelgate._cli.ops import FORMULAS
 
 ROOT = Path(__file__).parents[1]
 SHORT = ("fused_add_norm", "fused_gate_up", "packed_weights", "paged_cache", "byte_strides", "own_op")
@@ -57,14 +57,14 @@ def test_every_op_has_a_subject_and_a_planted_fault(project, monkeypatch):
     kernels = [
         kernel for path in (ROOT / "examples" / "pytorch").glob("contract_*.py") for kernel in project.kernels(path)
     ]
-    assert {kernel.op.name for kernel in kernels if kernel.controls and "cpu" in kernel.builds} == set(ref.__all__)
+    assert {kernel.op.name for kernel in kernels if kernel.controls and "cpu" in kernel.builds} == set(FORMULAS)
 
 
 def test_the_reference_page_is_what_the_ops_give(capsys):
     assert main(["ops", "--markdown"]) == 0
     assert capsys.readouterr().out == (ROOT / "docs" / "ops.md").read_text()
     assert main(["ops"]) == 0
-    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ref.__all__
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == FORMULAS
     assert main(["ops", "rmsnorm"]) == 2
 
 

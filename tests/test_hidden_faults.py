@@ -4,6 +4,10 @@ import numpy as np
 import pytest
 from sources import SUM, lines, row_sum
 
+from conftest import checker
+from kernelgate._gates import repeat, sums
+from kernelgate._session.controls import builtin_controls
+from kernelgate._session.request import Request
 from kernelgate.runners._compilers.sources import Source
 from kernelgate.runners._reordered import reordered
 
@@ -141,3 +145,24 @@ def test_a_long_variance_is_held_tightly_in_any_order_of_updates(project, order,
     result = project.check(kernel, 4)
     assert result["outcome"] == outcome
     assert ("no order of summation explains" in lines(result)) == (outcome == "fail")
+
+
+@pytest.mark.parametrize(
+    ("name", "backend", "owner", "check"),
+    [
+        ("atomic_sum_behind_16_bits", "opencl", repeat._Repeats, "check_order"),
+        ("torch_arrival_order_behind_16_bits", "cpu", repeat._Repeats, "check_order"),
+        ("variance_off_within_drift", "opencl", sums, "check_lone_terms"),
+        ("torch_variance_off_within_drift", "cpu", sums, "check_lone_terms"),
+    ],
+)
+def test_a_control_is_red_through_its_own_check_alone(monkeypatch, name, backend, owner, check):
+    ((twin, plant),) = [(twin, plant) for twin in builtin_controls() for plant in twin.controls if plant.name == name]
+
+    def reasons():
+        report = checker(7).check(twin, Request(plant.gate, backend, plant=name)).report
+        return [finding.reason for finding in report.findings]
+
+    assert reasons() == [plant.reason]
+    monkeypatch.setattr(owner, check, lambda *given: "")
+    assert reasons() == []

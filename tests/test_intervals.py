@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import kernelgate as kg
 from kernelgate import references as ref
+from kernelgate._cli.ops import FORMULAS
 from kernelgate._declare.kernel import Kernel
 from kernelgate._inputs import recipes
 from kernelgate._inputs.integers import draw_integers
@@ -51,7 +52,7 @@ OPTIONS = {
 }
 OPS = {
     f"{family.__name__}{place or ''}": partial(family, **options)
-    for family in (*(getattr(ref, name) for name in ref.__all__), norm_dw, medley)
+    for family in (*(getattr(ref, name) for name in FORMULAS), norm_dw, medley)
     for place, options in enumerate(OPTIONS.get(family.__name__, [{}]))
 }
 problems = given(dtype=st.sampled_from(["f32", "f16", "bf16"]), seed=st.integers(0, 2**32))

@@ -15,7 +15,7 @@ _PAGE_HEAD = """# Ops
 This page is the output of `kernelgate ops --markdown`. [Formulas](formulas.md) describes the options that every op
 takes. An operand with no type of its own has the op's `dtype`. [Collectives](collectives.md) have their own page.
 """
-_FORMULAS = [name for name in references.__all__ if isinstance(getattr(references, name), OpFamily)]
+FORMULAS = [name for name in references.__all__ if isinstance(getattr(references, name), OpFamily)]
 # Values for the parameters that have no default, so that each formula can be traced for its rounding points.
 _STAND_INS: dict[str, Any] = {"eps": 1e-6, "nan": "first", "pairing": "halves", "weight_offset": 1}
 
@@ -27,10 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     try:
-        require_known("op", arguments.names, _FORMULAS)
+        require_known("op", arguments.names, FORMULAS)
     except DeclarationError as error:
         raise InputError(str(error)) from None
-    families = [getattr(references, name) for name in arguments.names or _FORMULAS]
+    families = [getattr(references, name) for name in arguments.names or FORMULAS]
     if arguments.markdown or arguments.names:
         lines = [line for family in families for line in _section(family)]
         print("\n".join([_PAGE_HEAD] * arguments.markdown + lines).strip())

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from kernelgate._declare.kernel import Kernel
 from kernelgate._gates.explain import describe
 from kernelgate._gates.judge import judge
 from kernelgate._gates.schedule import launch_cost
@@ -35,10 +36,18 @@ _MOST_COST = 1 << 31
 Witness = Callable[[Case, Mapping[str, Expected]], None]
 
 
+def has_long_variance(kernel: Kernel) -> bool:
+    return any(kernel.largest[dim] > _LEAST_LENGTH for dim in _variance_dims(kernel))
+
+
+def _variance_dims(kernel: Kernel) -> list[str]:
+    return list(dict.fromkeys(str(node.along) for node in kernel.op.nodes if node.kind == "variance"))
+
+
 def check_lone_terms(trial: Trial, witness: Witness) -> str:
     """`witness` sees each case that passed at a served shape, with its narrow intervals."""
     kernel, op = trial.kernel, trial.kernel.op
-    dims = dict.fromkeys(str(node.along) for node in op.nodes if node.kind == "variance")
+    dims = _variance_dims(kernel)
     least_batch = {dim: ladder(kernel, dim)[0] for dim in op.batch_dims}
     # A failure takes many launches to establish, so the cheap shapes come first.
     shapes = {kernel.describe(shape): shape for each in kernel.served for shape in ({**each, **least_batch}, each)}
@@ -54,6 +63,7 @@ def _search(trial: Trial, shape: Shape, dim: str, witness: Witness) -> None:
     kernel, op, length = trial.kernel, trial.kernel.op, shape[dim]
     allowances = replace(trial.allowances, lone_term_updates=max(_LEAST_UPDATES, -(-length // _SHARE)))
     start = Page(families.lone(kernel), {**shape, **dict.fromkeys(op.batch_dims, _POOL)}, 0).fill(kernel, trial.seed)
+    start = _with_term_shown(kernel, start, dim)
     is_affordable = (launch_cost(kernel, shape) + op.work(start.shape) * len(op.nodes)) * _RANDOM_PLACES <= _MOST_COST
     random = generator(trial.seed, "places", shape).integers(length, size=_RANDOM_PLACES * is_affordable)
     places = dict.fromkeys([length - 1, 0, *random.tolist()])
@@ -94,6 +104,16 @@ def _wrong_outputs(
         if len(wrong) == len(names):
             break
     return wrong
+
+
+def _with_term_shown(kernel: Kernel, fill: Fill, dim: str) -> Fill:
+    """The term's own output is held the tightest, so no weight of zero may hide it."""
+    values = {name: array.copy() for name, array in fill.values.items()}
+    for name, operand in kernel.op.inputs.items():
+        if dim in operand.dims and operand.format.is_float and not kernel.op.reduced_dims[name]:
+            beside = np.moveaxis(values[name], operand.dims.index(dim), 0)[:1]
+            beside[beside == 0] = 1
+    return replace(fill, values=values) if kernel.promises(fill.shape, values) else fill
 
 
 def _rolled(fill: Fill, dim: str, place: int) -> Fill:

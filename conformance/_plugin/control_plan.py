@@ -57,6 +57,8 @@ def _applies(plant: Plant, check: CheckItem, planner: "Planner", *, is_builtin: 
         return False
     if not is_builtin:
         return True
+    if plant.needed_for is not None and not plant.needed_for(check.kernel):
+        return False
     if plant.reason == "unlaunched":
         return check.request.unlaunched == "error"
     if plant.reason in (*_CARD_REASONS, "order-dependent"):

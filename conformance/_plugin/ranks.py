@@ -14,6 +14,7 @@ from kernelgate._ranks.live import host, rank
 from kernelgate._ranks.live.messages import Orders
 from kernelgate._session.controls import controls_in
 from kernelgate._session.request import Declared, Invocation
+from kernelgate.runners._devices import torch_pins
 
 
 class _RankServer(SecondPytest):
@@ -43,6 +44,8 @@ def _rank_main(invocation: Invocation, orders: Orders, connection: Connection, m
 
 
 if __name__ == "__main__":
+    # What this learns of each library, every rank would else find out again.
+    torch_pins.loaded_extensions()
     host.serve(Connection(int(sys.argv[1])), _rank_main)
     # PyTorch takes a second to unload.
     os._exit(0)
