@@ -146,7 +146,12 @@ KERNEL layer_norm(GLOBAL const float* x, GLOBAL const float* w, GLOBAL const flo
                   int n, float eps) {
     float mean = 0, variance = 0;
     for (int i = 0; i < n; i++) mean += x[GROUP * n + i] / n;
-    for (int i = 0; i < n; i++) variance += (x[GROUP * n + i] - mean) * (x[GROUP * n + i] - mean) / n;
+    // In lanes, since the roundings of one long chain would be as large as the fault.
+    for (int lane = 0; lane < 32; lane++) {
+        float part = 0;
+        for (int i = lane; i < n; i += 32) part += (x[GROUP * n + i] - mean) * (x[GROUP * n + i] - mean);
+        variance += part / n;
+    }
 #ifdef FAULT_VARIANCE_OFF
     // Less than Welford's updates could drift over the whole line.
     variance *= 1 + 1.0f / 32768;

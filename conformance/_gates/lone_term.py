@@ -107,12 +107,11 @@ def _wrong_outputs(
 
 
 def _with_term_shown(kernel: Kernel, fill: Fill, dim: str) -> Fill:
-    """The term's own output is held the tightest, so no weight of zero may hide it."""
+    """The term's own output is held the tightest, so no small weight may hide it."""
     values = {name: array.copy() for name, array in fill.values.items()}
     for name, operand in kernel.op.inputs.items():
         if dim in operand.dims and operand.format.is_float and not kernel.op.reduced_dims[name]:
-            beside = np.moveaxis(values[name], operand.dims.index(dim), 0)[:1]
-            beside[beside == 0] = 1
+            np.moveaxis(values[name], operand.dims.index(dim), 0)[0] = 1
     return replace(fill, values=values) if kernel.promises(fill.shape, values) else fill
 
 
