@@ -49,7 +49,7 @@ class _Server:
     def __init__(self, connection: Connection, checker: Checker) -> None:
         self._connection = connection
         self._checker = checker
-        self._kernels: dict[Path, dict[str, Declared]] = {}
+        self._kernels: dict[str, dict[str, Declared]] = {}
         self._modules: list[pytest.Module] = []
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -91,20 +91,21 @@ class _Server:
     def _check(
         self, session: pytest.Session, file: str, name: str, request: Request, relatives: list[tuple[str, str, Any]]
     ) -> Answer:
-        declared = self._declared_in(session, Path(file)).get(name)
+        declared = self._declared_in(session, file).get(name)
         if declared is None:
             summary = f"{Path(file).name} does not declare {name} when it is imported again"
             return Answer(Report("fail", "", [Finding("crash", summary)]))
-        found = [(self._declared_in(session, Path(path)).get(other), chips) for path, other, chips in relatives]
+        found = [(self._declared_in(session, path).get(other), chips) for path, other, chips in relatives]
         kernels = [(other, chips) for other, chips in found if isinstance(other, Kernel)]
         answer = self._checker.check(declared, request, kernels)
         answer.cause = None  # It may hold anything, and only a debugger in this process could use it.
         return answer
 
-    def _declared_in(self, session: pytest.Session, path: Path) -> dict[str, Declared]:
-        if path not in self._kernels:
-            self._kernels[path] = {twin.name: twin for twin in controls_in(path)} or self._collect(session, path)
-        return self._kernels[path]
+    def _declared_in(self, session: pytest.Session, file: str) -> dict[str, Declared]:
+        if file not in self._kernels:
+            path = Path(file)
+            self._kernels[file] = {twin.name: twin for twin in controls_in(path)} or self._collect(session, path)
+        return self._kernels[file]
 
     def _collect(self, session: pytest.Session, path: Path) -> dict[str, Declared]:
         session.config.option.pyargs = False
