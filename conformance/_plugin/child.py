@@ -33,11 +33,11 @@ class _Server(SecondPytest):
     def _check(
         self, session: pytest.Session, file: str, name: str, request: Request, relatives: list[tuple[str, str, Any]]
     ) -> Answer:
-        declared = self.declared_in(session, Path(file)).get(name)
+        declared = self.declared_in(session, file).get(name)
         if declared is None:
             summary = f"{Path(file).name} does not declare {name} when it is imported again"
             return Answer(Report("fail", "", [Finding("crash", summary)]))
-        found = [(self.declared_in(session, Path(path)).get(other), chips) for path, other, chips in relatives]
+        found = [(self.declared_in(session, path).get(other), chips) for path, other, chips in relatives]
         kernels = [(other, chips) for other, chips in found if isinstance(other, Kernel)]
         answer = self._checker.check(declared, request, kernels)
         answer.cause = None  # It may hold anything, and only a debugger in this process could use it.

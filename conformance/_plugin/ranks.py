@@ -25,7 +25,7 @@ class _RankServer(SecondPytest):
         self._meeting_place = meeting_place
 
     def serve(self, session: pytest.Session) -> None:
-        self.serve_among(self.declared_in(session, Path(self._orders.file).resolve()))
+        self.serve_among(self.declared_in(session, os.path.realpath(self._orders.file)))
 
     def serve_among(self, found: dict[str, Declared]) -> None:
         declared = found.get(self._orders.name)

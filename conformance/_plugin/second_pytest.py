@@ -45,7 +45,7 @@ class SecondPytest(ABC):
     """A plugin for `pytest.main`."""
 
     def __init__(self) -> None:
-        self._kernels: dict[Path, dict[str, Declared]] = {}
+        self._kernels: dict[str, dict[str, Declared]] = {}
         self._modules: list[pytest.Module] = []
 
     @abstractmethod
@@ -84,10 +84,11 @@ class SecondPytest(ABC):
         # Finishing the session would write reports and caches over the first pytest's.
         os._exit(0)
 
-    def declared_in(self, session: pytest.Session, path: Path) -> dict[str, Declared]:
-        if path not in self._kernels:
-            self._kernels[path] = {twin.name: twin for twin in controls_in(path)} or self._collect(session, path)
-        return self._kernels[path]
+    def declared_in(self, session: pytest.Session, file: str) -> dict[str, Declared]:
+        if file not in self._kernels:
+            path = Path(file)
+            self._kernels[file] = {twin.name: twin for twin in controls_in(path)} or self._collect(session, path)
+        return self._kernels[file]
 
     def _collect(self, session: pytest.Session, path: Path) -> dict[str, Declared]:
         session.config.option.pyargs = False
