@@ -50,9 +50,10 @@ def test_imports_point_down(folder):
 
 
 def test_the_public_surface_is_what_the_manual_lists():
-    assert kernelgate.__all__ == ["Refused", "dim", "kernel", "known", "local", "op", "plant", "valid"]
+    assert kernelgate.__all__ == ["Refused", "collective", "dim", "kernel", "known", "local", "op", "plant", "valid"]
     manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
-    arguments = [name for name in inspect.signature(kernelgate.kernel).parameters if name not in ("op", "unknown")]
+    decorators = map(inspect.signature, (kernelgate.kernel, kernelgate.collective))
+    arguments = [name for each in decorators for name in each.parameters if name not in ("op", "unknown")]
     assert [name for name in arguments if f"`{name}=" not in manual] == []
     assert [reason for reason in REASONS if f"`{reason}`" not in manual] == []
 
