@@ -60,6 +60,25 @@ def commit_of(revision: str, folder: Path) -> str:
     return done.stdout.decode().strip()
 
 
+def changed_since(revision: str, root: Path) -> tuple[str, set[str]]:
+    """The merge base with HEAD, and each file that differs from it in the index or the working tree."""
+    commit, top = commit_of(revision, root), top_of(root)
+    # A shallow clone may have no merge base, and then every difference from the revision counts.
+    base = _git(top, "merge-base", commit, "HEAD").stdout.decode().strip() or commit
+    diff = ("diff", "--name-only", "-z", "--no-renames", "--no-ext-diff", "--ignore-submodules=none")
+    names = set()
+    for command in (
+        (*diff, base, "--"),
+        (*diff, "--cached", base, "--"),
+        ("ls-files", "-z", "-o", "--exclude-standard"),
+    ):
+        if (done := _git(top, *command)).returncode:
+            cause = done.stderr.decode(errors="replace").strip().partition("\n")[0]
+            raise InputError(f"{revision}: git cannot list the changes: {cause}")
+        names.update(_names(done))
+    return base, names
+
+
 def read_at(commit: str, path: Path, top: Path) -> bytes | None:
     """A file's bytes in a commit, or None if it has no such file."""
     name = path.relative_to(top).as_posix()

@@ -117,6 +117,12 @@ def test_a_slot_that_is_written_again_while_a_slow_peer_reads_it(project, ending
     [
         ('transport="rdma"', 3, "fallback", "state no transport"),
         ('setup=connect, transport="rdma"', 2, "split-decision", "go on over rdma once rank 1 has refused"),
+        (
+            'setup=lambda rank, refuse, uses: uses("tcp" if refuse and not rank else "rdma")',
+            2,
+            "split-decision",
+            "rank 0 has",
+        ),
         ('setup=lambda rank, uses: uses(["rdma", "tcp"][rank])', 3, "split-decision", "rank 1 went on over tcp"),
     ],
 )
@@ -140,8 +146,8 @@ def test_a_hang_names_who_waits_where_and_leaves_no_process(project, monkeypatch
     result = project.check(project.declare(gather(STUCK, worlds="[3]")), 3, "cpu")
     assert result["reasons"] == ["hang"]
     assert lines(result).splitlines()[:3] == [
-        "ranks 0, 1 and 2 did not return within 2 s, in call 1 (n=32, random bits)",
-        "ranks 0 and 1 waited in all_gather, at contract_kernel.py:18",
+        "ranks 0, 1, 2 did not return within 2 s, in call 1 (n=32, random bits)",
+        "ranks 0, 1 waited in all_gather, at contract_kernel.py:18",
         "rank 2 waited in gathered, at contract_kernel.py:17",
     ]
     assert [is_gone(pid) for pid in started_pids(project)] == [True] * 6

@@ -89,7 +89,7 @@ def test_a_wire_of_16_bits_is_named():
         op, payload, lambda sends: fold(bits_of(BF16.round(values_of(sends, format)).astype("f")), format, "sum")
     )
     assert {(each.reason, each.summary) for each in found(op, payload, outputs)} == {
-        ("narrow-operand", "x is rounded to 8 bits on its way")
+        ("narrow-operand", "x is rounded to 8 bits on its way; f32 keeps 24")
     }
 
 

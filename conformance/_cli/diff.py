@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Iterator
 from pathlib import Path
 
-from kernelgate._cli.show import emit, read_receipt
+from kernelgate._cli.show import read_receipt
 from kernelgate._project import InputError
 from kernelgate.receipts._compare.changes import Change, worry
 from kernelgate.receipts._compare.runs import compare
@@ -13,6 +13,7 @@ from kernelgate.receipts._optional import text
 from kernelgate.receipts._render.changes import changes_as_markdown, changes_as_text
 from kernelgate.receipts._verdict import verdict
 from kernelgate.receipts._verify import damage
+from kernelgate.receipts._words import emit
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

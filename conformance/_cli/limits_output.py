@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernelgate.receipts._render.escaping import one_line
+from kernelgate.receipts._words import counted
 from kernelgate.runners._chips.survey import Row
 from kernelgate.runners._images import names
 from kernelgate.runners._limits import Demand
@@ -55,7 +56,7 @@ def write_table(answer: Answer) -> None:
         _say(f"FAIL {problem}")
     if answer.holds:
         count = len({row.usage.name for row in answer.rows})
-        kernels = f"{count} kernel{'s' * (count != 1)}"
+        kernels = counted(count, "kernel")
         chips = ", ".join(dict.fromkeys(row.chip for row in answer.rows))
         outcome = f"the launch of {kernels} fits {chips}" if answer.is_launch else f"{kernels} for {chips}"
         _say(f"OK {answer.image}: {outcome}")

@@ -12,6 +12,7 @@ from kernelgate.receipts._digest import Json
 from kernelgate.receipts._files import write_atomically
 from kernelgate.receipts._render.escaping import for_log, one_line
 from kernelgate.receipts._render.report import Report, overall, worst_first
+from kernelgate.receipts._words import emit
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,12 +42,6 @@ def read_receipt(path: Path) -> Json:
         return _statement.read(path)
     except _statement.UnreadableError as error:
         raise InputError(for_log(one_line(str(error)))) from None
-
-
-def emit(text: str) -> None:
-    """Print, even to a terminal that lacks some of the characters."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "replace").decode(encoding))
 
 
 def _write_page(reports: list[Report], path: Path, receipts: list[Path]) -> None:

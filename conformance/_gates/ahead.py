@@ -25,7 +25,7 @@ _MOST_EVALUATORS = 4
 # Starting one costs about this much, so a short run has none.
 _SECONDS_BEFORE_STARTING = 0.3
 # In units of `Op.work`, which take some 50 bytes each: what may be held for later.
-_MOST_WORK_AHEAD = 1 << 21
+_MOST_WORK_AHEAD = 1 << 22
 
 
 class _Sweep:

@@ -18,7 +18,7 @@ from kernelgate.references._formula.expected import Expected, expect
 
 #: Each answer's arrays go into one slot of the memory that is shared with the process that asked.
 SLOTS = 4
-SLOT_BYTES = 1 << 26
+SLOT_BYTES = 1 << 27
 
 
 @dataclass(frozen=True, eq=False)

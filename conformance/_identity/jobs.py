@@ -149,7 +149,7 @@ class SourceJob(Job):
         symbols = [usage.name for code in codes(image.data, self.path.name) for usage in usages(code)]
         binaries = {"": image.data}
         for name in self.names_in(source):
-            if sum(name in (symbol, cuda_symbols.bounded_name(symbol)) for symbol in symbols) != 1:
+            if sum(name in (symbol, cuda_symbols.name_of(symbol)) for symbol in symbols) != 1:
                 binaries[name] = compile_for(source, self.target, cache, name).data
         return Product(binaries, image.compiler)
 

@@ -80,7 +80,3 @@ def name_ranks(ranks: Iterable[int]) -> str:
     numbers = list(map(str, ranks))
     more = f" and {len(numbers) - _MOST_LISTED} more" if len(numbers) > _MOST_LISTED else ""
     return f"rank{'s' * (len(numbers) != 1)} {', '.join(numbers[:_MOST_LISTED])}{more}"
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kernelgate._declare.kernel import Kernel
 from kernelgate._project import FILE, InputError
-from kernelgate._repository import _git, _names, commit_of, files_under, read_at, top_of
+from kernelgate._repository import changed_since, files_under, read_at, top_of
 from kernelgate._session.request import Declared
 from kernelgate.receipts._digest import Json
 from kernelgate.runners._compilers.sources import Source, decode
@@ -22,20 +22,8 @@ _PRE_INCLUDE = re.compile(r"(?:-include[ =]?|--pre-include=)\s*(.+)")
 
 def changes_since(revision: str, root: Path) -> Json:
     """The commit that is compared with, and the changed files relative to `root`. Raises `InputError`."""
-    commit, top = commit_of(revision, root), top_of(root)
-    # A shallow clone may have no merge base, and then every difference from the revision counts.
-    base = _git(top, "merge-base", commit, "HEAD").stdout.decode().strip() or commit
-    diff = ("diff", "--name-only", "-z", "--no-renames", "--no-ext-diff", "--ignore-submodules=none")
-    names = set()
-    for command in (
-        (*diff, base, "--"),
-        (*diff, "--cached", base, "--"),
-        ("ls-files", "-z", "-o", "--exclude-standard"),
-    ):
-        if (done := _git(top, *command)).returncode:
-            cause = done.stderr.decode(errors="replace").strip().partition("\n")[0]
-            raise InputError(f"{revision}: git cannot list the changes: {cause}")
-        names.update(_names(done))
+    top = top_of(root)
+    base, names = changed_since(revision, root)
     # execnet cannot send a name that is not UTF-8 as text.
     return {"base": base, "files": [os.fsencode(os.path.relpath(top / name, root)) for name in sorted(names)]}
 

@@ -55,6 +55,11 @@ def describe(kernel_id: str, kernel: Kernel) -> dict[str, Any]:
     }
 
 
+def pinned_digests(kernel: Kernel) -> list[str]:
+    """What tells whether a process on another host has the same files, wherever they lie there."""
+    return sorted({sha256_of(data) for _, _, data in _files(kernel)})
+
+
 def _number(value: float) -> float | str:
     """JSON has no infinity, and reads large whole numbers back as integers that RFC 8785 refuses."""
     return value if math.isfinite(value) and abs(value) < 2**53 else repr(float(value))

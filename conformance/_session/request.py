@@ -10,6 +10,8 @@ from kernelgate._declare.valid import ValidCode
 from kernelgate._gates.trial import Report
 from kernelgate.runners._chips.table import Chip
 
+LEAST_PATIENCE_SECONDS = 120.0
+
 Declared = Kernel | ValidCode
 #: Another kernel that names one of the same files, with its chips.
 Relative = tuple[Kernel, tuple[Chip, ...]]
@@ -37,6 +39,11 @@ class Settings:
     shares_gpus: bool = False
     #: With `--kg-torchrun`, how many processes the job has.
     job_size: int | None = None
+
+    @property
+    def patience(self) -> float:
+        """The seconds for work that may rightly take much longer than a launch, such as a compiler's."""
+        return max(20 * self.timeout, LEAST_PATIENCE_SECONDS)
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,9 @@ from multiprocessing.connection import Connection, Pipe
 from typing import IO, Any
 
 from kernelgate._gates.trial import Finding, Report
-from kernelgate._session.request import Answer, Declared, Relative, Request, Settings
+from kernelgate._session.request import LEAST_PATIENCE_SECONDS, Answer, Declared, Relative, Request, Settings
 from kernelgate._session.status import STATUS_BYTES, Activity, Status
 
-# A compiler or a large reference may take this many times as long as a launch.
-_PATIENCE = 20
-_LEAST_PATIENCE_SECONDS = 120.0
 _POLL_SECONDS = 0.25
 _PROGRESS_SECONDS = 20.0
 _LOG_BYTES = 8000
@@ -99,7 +96,7 @@ class Worker:
             return ""
         self._connection.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_LEAST_PATIENCE_SECONDS)
+            self._process.wait(LEAST_PATIENCE_SECONDS)
         return self._take_output()
 
     def close(self) -> None:
@@ -162,8 +159,7 @@ class Worker:
             now, latest = time.monotonic(), self._status.read()
             if latest != activity:
                 activity, since = latest, now
-            timeout = self.settings.timeout
-            limit = timeout if activity.is_launch else max(timeout * _PATIENCE, _LEAST_PATIENCE_SECONDS)
+            limit = self.settings.timeout if activity.is_launch else self.settings.patience
             if now - since > limit:
                 what = f"{'a launch' if activity.is_launch else 'the worker'} did not end within {limit:g} s"
                 raise self._death(f"{what}; --kg-timeout sets the limit", activity._replace(reason_for_death="timeout"))
@@ -212,7 +208,7 @@ def _kill_when_cut(lifeline: int, group: int) -> None:
 
 def _how_it_ended(process: subprocess.Popen[bytes]) -> str:
     try:
-        status = process.wait(_LEAST_PATIENCE_SECONDS)
+        status = process.wait(LEAST_PATIENCE_SECONDS)
     except subprocess.TimeoutExpired:
         return "the worker stopped answering"
     return (

@@ -1,12 +1,12 @@
 """What `verify` prints: the answer first, then each receipt, then what the receipts lack together."""
 
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 
 from kernelgate._verifying.coverage import Coverage
 from kernelgate._verifying.receipt import Problem, Receipt
 from kernelgate.receipts._render.escaping import for_log, one_line
 from kernelgate.receipts._summary import summary_lines
+from kernelgate.receipts._words import counted, emit
 
 _QUESTIONS = ("intact", "signed", "passed", "fresh", "enough")
 # For each receipt and question. Past the lines, problems are only named, and past those names, only counted.
@@ -17,12 +17,7 @@ _MOST_NAMES = 12
 
 def print_lines(lines: Iterable[str]) -> None:
     """A receipt's words can neither start a line of their own, nor steer a terminal or a CI runner."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print(for_log("\n".join(map(one_line, lines))).encode(encoding, "replace").decode(encoding))
-
-
-def counted(count: int, thing: str) -> str:
-    return f"{count} {thing}{'s' * (count != 1)}"
+    emit(for_log("\n".join(map(one_line, lines))))
 
 
 class Report:

@@ -22,6 +22,10 @@ class CollectiveOp(Op):
     def reduction(self) -> str | None:
         return self.parameters.get("op")
 
+    @property
+    def adds_floats(self) -> bool:
+        return self.reduction == "sum" and self.accum.is_float
+
     def elements(self, shape: Shape) -> int:
         return sum(math.prod(operand.extents({"world": 1, **shape})) for operand in self.operands.values())
 

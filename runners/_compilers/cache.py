@@ -52,9 +52,10 @@ def store_entry(path: Path, body: bytes) -> None:
     """A folder that cannot be written is passed over."""
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(_checksum(body) + b"\n" + body)
-        Path(file.name).replace(path)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            partial = Path(folder, path.name)
+            partial.write_bytes(_checksum(body) + b"\n" + body)
+            partial.replace(path)
 
 
 def _checksum(body: bytes) -> bytes:

@@ -34,7 +34,7 @@ def spelled(symbol: str) -> tuple[str, tuple[str, ...] | None]:
     return text[:end].removeprefix("void "), tuple(filter(None, reversed(types)))
 
 
-def bounded_name(symbol: str) -> str:
+def name_of(symbol: str) -> str:
     return spelled(symbol)[0]
 
 

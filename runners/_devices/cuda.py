@@ -141,13 +141,13 @@ class _ReadyImage(Image):
         self.digests = {"": hashlib.sha256(binary).hexdigest()}
 
     def names(self) -> list[str]:
-        return sorted(cuda_symbols.spelled(symbol)[0] for symbol in self._functions)
+        return sorted(cuda_symbols.name_of(symbol) for symbol in self._functions)
 
     def function(self, name: str) -> Function | None:
         symbols = [
             symbol
             for symbol in self._functions
-            if name == symbol or cuda_symbols.same_name(name, cuda_symbols.spelled(symbol)[0])
+            if name == symbol or cuda_symbols.same_name(name, cuda_symbols.name_of(symbol))
         ]
         if len(symbols) > 1:
             raise KernelFaultError("bad-launch", f"{name} is overloaded; name one of {', '.join(symbols)}")
@@ -169,10 +169,10 @@ class _CompiledImage(Image):
         self._functions = self._load("", nvrtc.compile_source(source, architecture, cache)[0])
 
     def names(self) -> list[str]:
-        return sorted(cuda_symbols.spelled(symbol)[0] for symbol in self._functions)
+        return sorted(cuda_symbols.name_of(symbol) for symbol in self._functions)
 
     def function(self, name: str) -> Function | None:
-        symbols = [symbol for symbol in self._functions if name in (symbol, cuda_symbols.spelled(symbol)[0])]
+        symbols = [symbol for symbol in self._functions if name in (symbol, cuda_symbols.name_of(symbol))]
         if len(symbols) == 1:
             handle = self._functions[symbols[0]]
         elif re.search(rf"\b{re.escape(name.partition('<')[0].rpartition('::')[2].strip())}\b", self._source.code):

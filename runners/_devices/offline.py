@@ -94,12 +94,12 @@ class _ReadImage(ChipImage):
     def listed_name(self, function: Function) -> str:
         assert isinstance(function, ChipFunction)
         symbol = function.usages[0].name
-        return self._listing.get(symbol) or cuda_symbols.bounded_name(symbol)
+        return self._listing.get(symbol) or cuda_symbols.name_of(symbol)
 
     @functools.cached_property
     def _listing(self) -> dict[str, str]:
         """What a launcher calls each symbol. Overloads share a name, so they go by their symbols."""
-        names = {symbol: cuda_symbols.bounded_name(symbol) for symbol in (*self._usages, *self._ptx)}
+        names = {symbol: cuda_symbols.name_of(symbol) for symbol in (*self._usages, *self._ptx)}
         uses = Counter(names.values())
         return {symbol: name if uses[name] == 1 else symbol for symbol, name in names.items()}
 
@@ -233,5 +233,5 @@ def _matching(name: str, symbols: Iterable[str]) -> list[str]:
     return sorted(
         symbol
         for symbol in symbols
-        if plain in symbol and (name == symbol or cuda_symbols.same_name(name, cuda_symbols.bounded_name(symbol)))
+        if plain in symbol and (name == symbol or cuda_symbols.same_name(name, cuda_symbols.name_of(symbol)))
     )

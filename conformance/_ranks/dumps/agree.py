@@ -9,7 +9,8 @@ from kernelgate._ranks.dumps import layout
 from kernelgate._ranks.dumps.divergence import Logits, divergence
 from kernelgate._ranks.dumps.reader import Dump, Row
 from kernelgate._ranks.dumps.texts import shown
-from kernelgate._ranks.results import Check, Finding, count
+from kernelgate._ranks.results import Check, Finding
+from kernelgate.receipts._words import counted
 
 _MOST_LISTED = 64
 _ROWS_AT_ONCE = 4096
@@ -195,10 +196,12 @@ def agree(mixed: Dump, solo: Dump, thresholds: Mapping[str, float]) -> Check:
         skipped = f"{run.skipped.count} of {run.skipped.count + run.compared} rows were skipped, and are in no figure"
         check.warnings.append(Finding("rows-skipped", f"{skipped}; the first is {run.skipped.first[0]}"))
     if run.replaced.count:
-        replaced = f"later rows replace {count(run.replaced.count, 'mixed row')}; the first is {run.replaced.first[0]}"
+        replaced = (
+            f"later rows replace {counted(run.replaced.count, 'mixed row')}; the first is {run.replaced.first[0]}"
+        )
         check.warnings.append(Finding("rows-replaced", replaced))
     if run.unmatched.count:
-        lacking = f"the solo run lacks {count(run.unmatched.count, 'mixed row')}, which no figure covers"
+        lacking = f"the solo run lacks {counted(run.unmatched.count, 'mixed row')}, which no figure covers"
         check.warnings.append(Finding("rows-unmatched", f"{lacking}; the first is {run.unmatched.first[0]}"))
     return check
 
@@ -206,13 +209,13 @@ def agree(mixed: Dump, solo: Dump, thresholds: Mapping[str, float]) -> Check:
 def _report(mixed: Dump, solo: Dump, run: _Comparison, figures: Mapping[str, float]) -> Iterator[str]:
     yield (
         f"rule 4 (agree): mixed [{shown(mixed.label)}] against solo [{shown(solo.label)}], {mixed.mode}, "
-        f"{count(run.prompts, 'prompt')}, {count(run.positions, 'position')}"
+        f"{counted(run.prompts, 'prompt')}, {counted(run.positions, 'position')}"
     )
     yield f"provenance mixed: {shown(mixed.provenance)}"
     yield f"provenance solo: {shown(solo.provenance)}"
     if run.greedy:
         splits = f": {run.splits}" if run.splits.count else ""
-        yield f"same {run.same}, {count(run.splits.count, 'prompt')} split{splits}"
+        yield f"same {run.same}, {counted(run.splits.count, 'prompt')} split{splits}"
     else:
         verdict = "matches" if run.fed_ok else f"does not match {run.solo_hash:#x}, that of"
         yield f"same {run.same}/{run.positions}, fed hash {mixed.fed_hash:#x} {verdict} the solo run's tokens"
@@ -228,14 +231,14 @@ def _report(mixed: Dump, solo: Dump, run: _Comparison, figures: Mapping[str, flo
 
 def _why_invalid(run: _Comparison) -> Finding | None:
     if run.gaps.count:
-        lacking = count(run.gaps.count, "row")
+        lacking = counted(run.gaps.count, "row")
         return Finding("rows-missing", f"the mixed run is missing {lacking}; the first is {run.gaps.first[0]}")
     if not run.positions:
         return Finding("nothing-compared", "nothing was compared: the solo run has no positions")
     if not run.fed_ok:
         return Finding("fed-hash", "the fed hash shows that the mixed run was not fed the solo run's tokens")
     if run.nonfinite.count:
-        rows = count(run.nonfinite.count, "row")
+        rows = counted(run.nonfinite.count, "row")
         return Finding("nonfinite", f"mixed logits are not finite in {rows}; the first is {run.nonfinite.first[0]}")
     if not run.compared:
         return Finding("nothing-compared", f"nothing was compared: every row was skipped, first {run.skipped.first[0]}")

@@ -7,7 +7,8 @@ from kernelgate._ranks.dumps.all_reduce import Order, Piece, Wrong, show_bits
 from kernelgate._ranks.dumps.reader import PIECE_BYTES, Call, Dump, first_difference
 from kernelgate._ranks.dumps.repeat import first_differing_row
 from kernelgate._ranks.dumps.texts import shown
-from kernelgate._ranks.results import Check, Finding, count, name_ranks
+from kernelgate._ranks.results import Check, Finding, name_ranks
+from kernelgate.receipts._words import counted
 
 _AGREED = Call._fields[: Call._fields.index("send_bytes") + 1]
 _BYTES_OF_ALL_PIECES = 2 << 20
@@ -21,7 +22,7 @@ def reference(dumps: Sequence[Dump], order: Order) -> Check:
     check = Check("rule1", warnings=list(walk.warnings.values()))
     check.figures = {"calls": walk.calls, "buffers": walk.buffers, "ranks": len(dumps), "mismatches": walk.mismatches}
     check.report = [
-        f"rule 1 (reference): {count(walk.calls, 'call')}, {count(walk.buffers, 'buffer')} compared, "
+        f"rule 1 (reference): {counted(walk.calls, 'call')}, {counted(walk.buffers, 'buffer')} compared, "
         f"{len(dumps)} ranks {' '.join(f'[{shown(dump.label)}]' for dump in dumps)}",
         f"provenance: {shown(dumps[0].provenance)}",
     ]
@@ -32,7 +33,9 @@ def reference(dumps: Sequence[Dump], order: Order) -> Check:
         check.detail = "every sum lies in its interval, all else is exact, and all ranks hold the same bits"
     if walk.first:
         found = walk.first()
-        check.findings = [Finding(found.reason, f"{count(walk.mismatches, 'mismatch')}; {found.summary}", found.lines)]
+        check.findings = [
+            Finding(found.reason, f"{counted(walk.mismatches, 'mismatch')}; {found.summary}", found.lines)
+        ]
     elif not walk.any_bytes:
         held = "only empty collectives" if walk.calls else "no collectives"
         check.findings = [Finding("nothing-compared", f"nothing was compared: the dumps hold {held}")]

@@ -11,7 +11,8 @@ from kernelgate._ranks.dumps.reader import Dump
 from kernelgate._ranks.dumps.reference import reference
 from kernelgate._ranks.dumps.repeat import repeat
 from kernelgate._ranks.dumps.texts import provenance_fields, shown
-from kernelgate._ranks.results import Check, Control, Finding, count, run_controls
+from kernelgate._ranks.results import Check, Control, Finding, run_controls
+from kernelgate.receipts._words import counted
 
 _HEADER_FIELDS = {"rule1": ("version", "mode", "fed_hash"), "rule2": ("world", "mode", "fed_hash"), "rule4": ()}
 _MOST_FIELDS_SHOWN = 4
@@ -58,7 +59,7 @@ def _cuts(dumps: Sequence[Dump], options: Options) -> Iterator[Finding]:
             (dump.row_count, options.rows, "logits row", "--rows asks for"),
         ):
             if wanted is not None and held != wanted:
-                yield Finding("cut", f"file {place} holds {count(held, noun)}, and {source} {wanted}")
+                yield Finding("cut", f"file {place} holds {counted(held, noun)}, and {source} {wanted}")
 
 
 def _doubts(gate: str, dumps: Sequence[Dump]) -> Iterator[Finding]:
@@ -84,5 +85,5 @@ def _doubts(gate: str, dumps: Sequence[Dump]) -> Iterator[Finding]:
         worlds = f"{first.name} has world {first.world}, and {dumps[1].name} has world {dumps[1].world}"
         yield Finding("wrong-worlds", f"{worlds}; agree holds a run on several ranks to a run on one")
     if gate != "rule4" and (lacking := next((dump for dump in dumps if dump.left_out), None)):
-        calls = count(lacking.left_out, "call")
+        calls = counted(lacking.left_out, "call")
         yield Finding("calls-left-out", f"{lacking.name} lacks {calls} that the format cannot hold, so none is checked")

@@ -9,7 +9,8 @@ from kernelgate._ranks.fabric import pairing
 from kernelgate._ranks.fabric.listing import Listing, parse_listing
 from kernelgate._ranks.fabric.pairing import Plan, Refusal
 from kernelgate._ranks.fabric.ports import Host, host_of, require_named_ports, roce_version
-from kernelgate._ranks.results import Check, Control, Finding, count, name_ranks, run_controls
+from kernelgate._ranks.results import Check, Control, Finding, name_ranks, run_controls
+from kernelgate.receipts._words import counted
 
 GATE = "pairing"
 DEFAULT_PREFIX = 24
@@ -29,7 +30,7 @@ def check_cabling(listings: Sequence[Listing], prefix: int = DEFAULT_PREFIX, wan
     plans = [pairing.plan_of(rank, table) for rank in range(len(hosts))]
     refusals = [_refusal(rank, hosts, plans[rank]) for rank in range(len(hosts))]
     layout, miswired = pairing.layout_of(table, plans), pairing.wrong_by_index(table)
-    check = Check(GATE, f"all {len(hosts)} ranks pair up, with {count(len(plans[0][1]), 'stripe')} to each peer")
+    check = Check(GATE, f"all {len(hosts)} ranks pair up, with {counted(len(plans[0][1]), 'stripe')} to each peer")
     check.findings = [Finding(no.invariant, f"rank {rank} refuses: {no.why}") for rank, no in enumerate(refusals) if no]
     check.warnings = list(_doubts(listings, version))
     check.figures = {
@@ -80,7 +81,7 @@ def _refusal(rank: int, hosts: Sequence[Host], plan: Plan) -> Refusal | None:
         return broken
     if unlike := [peer for peer in plan if len(hosts[peer].ports) != len(ours.ports)]:
         theirs = len(hosts[unlike[0]].ports)
-        return Refusal("P7", f"it has {count(len(ours.ports), 'port')}, and rank {unlike[0]} has {theirs}")
+        return Refusal("P7", f"it has {counted(len(ours.ports), 'port')}, and rank {unlike[0]} has {theirs}")
     return None
 
 
@@ -134,7 +135,7 @@ def _doubts(listings: Sequence[Listing], version: str) -> Iterator[Finding]:
         if listing.gids and not any(gid.version for gid in listing.gids):
             yield Finding("no-version", f"{listing.name} states no RoCE version, so its rows are taken for {version}")
         if listing.stated_total not in (None, len(listing.gids)):
-            rows = f"{count(len(listing.gids), 'row')}, and says n_gids_found={listing.stated_total}"
+            rows = f"{counted(len(listing.gids), 'row')}, and says n_gids_found={listing.stated_total}"
             yield Finding("rows-lost", f"{listing.name} has {rows}")
         elif listing.headed and listing.stated_total is None:
             yield Finding("rows-lost", f"{listing.name} does not end in n_gids_found, so it may be cut short")

@@ -10,7 +10,8 @@ from kernelgate._ranks.fabric.maps import peer_map_property, slot_map_property
 from kernelgate._ranks.fabric.plans import pairing_property
 from kernelgate._ranks.fabric.regions import layout_property
 from kernelgate._ranks.fabric.search import WORLDS, Design, Function, Property, search
-from kernelgate._ranks.results import Check, Control, Finding, controls_line, count, run_controls, why_void
+from kernelgate._ranks.results import Check, Control, Finding, controls_line, run_controls, why_void
+from kernelgate.receipts._words import counted
 
 INVARIANTS = {
     "M1": "a rank's peers are all other ranks, each once",
@@ -85,7 +86,7 @@ def report(design: Design, checks: Sequence[Check], controls: Sequence[Control])
     if absent := [name for name in PROPERTIES if not getattr(design, name)]:
         yield f"not given: {', '.join(absent)}"
     yield controls_line(controls)
-    held, failure = count(sum(done.outcome == "pass" for done in checks), "invariant"), why_not(checks, controls)
+    held, failure = counted(sum(done.outcome == "pass" for done in checks), "invariant"), why_not(checks, controls)
     yield f"FAIL: {failure}" if failure else f"PASS: no case breaks the {held} checked"
 
 

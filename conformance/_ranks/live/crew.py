@@ -1,11 +1,12 @@
 """The ranks of one world, asked together and held to a deadline."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 from kernelgate._gates.trial import Finding
 from kernelgate._ranks.live.messages import Call, Link, Reply
 from kernelgate._ranks.live.stacks import waiting_place
+from kernelgate._ranks.results import name_ranks
 
 _IDLE_SECONDS = 0.001
 # Once one rank has failed, its peers soon fail for want of it. This is time for the cause to show among them.
@@ -25,10 +26,6 @@ class Crew:
         self._links = list(links)
         self._beat = beat
         self.world = len(links)
-
-    @property
-    def is_alive(self) -> bool:
-        return bool(self._links)
 
     def run(self, calls: Sequence[list[Call]], steps: Sequence[str], deadline: float) -> list[list[Reply]]:
         """`calls` are by rank. Each rank goes through its own without waiting for us."""
@@ -89,7 +86,7 @@ class Crew:
             return Finding("crash", summary, lines=[steps[len(replies[rank])]], log=found[rank].printed)
         first = min(map(len, replies))
         states = [self._state(rank, own, first, steps) for rank, own in enumerate(replies)]
-        stuck = ranks(rank for rank, own in enumerate(replies) if len(own) == first)
+        stuck = name_ranks(rank for rank, own in enumerate(replies) if len(own) == first)
         summary = f"{stuck} did not return within {deadline:g} s, {steps[first]}"
         return Finding("hang", summary, lines=[*grouped(states), "--kg-timeout sets the limit"])
 
@@ -102,13 +99,9 @@ class Crew:
         return found.ending or f"{later}waited {waiting_place(found.stack)}"
 
 
-def ranks(numbers: Iterable[int]) -> str:
-    *most, last = map(str, numbers)
-    return f"ranks {', '.join(most)} and {last}" if most else f"rank {last}"
-
-
 def grouped(states: Sequence[str]) -> list[str]:
     """A line for each state, with the ranks that are in it."""
     return [
-        f"{ranks(rank for rank, own in enumerate(states) if own == state)} {state}" for state in dict.fromkeys(states)
+        f"{name_ranks(rank for rank, own in enumerate(states) if own == state)} {state}"
+        for state in dict.fromkeys(states)
     ]

@@ -7,10 +7,10 @@ import numpy as np
 
 from kernelgate._gates.trial import Report
 from kernelgate._inputs.shapes import ladder, round_sizes
+from kernelgate._ranks.live.elements import Elements
 from kernelgate._ranks.live.judge import Judge
 from kernelgate._ranks.live.payloads import Payload
 from kernelgate._ranks.live.trial import LiveTrial
-from kernelgate.references._collectives import values_of
 from kernelgate.references._formats import Format, bits_of, with_precision
 
 #: Above this, a size gets few calls.
@@ -57,29 +57,27 @@ def shapes(trial: LiveTrial) -> Report:
 
 def sums(trial: LiveTrial) -> Report:
     op, payloads, world = trial.declared.op, trial.payloads, trial.crew.world
-    format, judge = op.inputs["x"].format, Judge(op, names_widths=True)
+    format, elements = op.inputs["x"].format, Elements(op)
     rounds = {
         n: min(_MOST_ROUNDS, -(-_SUMS_TO_SHOW // n)) if n in served_sizes(trial) else 1 for n in some_sizes(trial)
     }
     recipes = (payloads.cancelling, payloads.lone, payloads.ordinary)
     listed = [recipe(n) for n, count in rounds.items() for recipe in recipes * count]
-    trial.check(listed, judge)
+    trial.check(listed, Judge(op, names_widths=True))
     # Two terms meet once, so there the nearest fault is a wire that drops a bit.
     has_hops = op.accum is not format and world > 2
     narrow = format if has_hops else with_precision(min(format.precision, 24) - 1)
     launched = [payload for payload in listed if payload.n in served_sizes(trial)]
-    exposed = min(
-        sum(_exposed(judge, payload, format, narrow, start) for payload in launched) for start in range(world)
-    )
+    exposed = min(sum(_exposed(elements, payload, narrow, start) for payload in launched) for start in range(world))
     fault = f"sums rounded to {format.name} at each hop" if has_hops else f"sums that keep {narrow.precision} bits"
     report = trial.report(f"{fault} would be wrong in {exposed} elements at served sizes")
     report.outcome = "pass" if exposed else "unproven"
     return report
 
 
-def _exposed(judge: Judge, payload: Payload, format: Format, narrow: Format, start: int) -> int:
+def _exposed(elements: Elements, payload: Payload, narrow: Format, start: int) -> int:
     """How many elements a ring that starts at one rank would get wrong, if it kept only `narrow`."""
     terms = payload.bits[:, 0]
-    values = np.roll(narrow.round(values_of(terms, format)), -start, axis=0)
+    values = np.roll(narrow.round(elements.values(terms)), -start, axis=0)
     total = functools.reduce(lambda total, term: narrow.round(total + term), values)
-    return int(np.count_nonzero(~judge.admits(terms, bits_of(total.astype(format.dtype)))))
+    return int(np.count_nonzero(~elements.admits(terms, bits_of(total.astype(elements.format.dtype)))))

@@ -21,10 +21,10 @@ class Orders:
     #: Whether this rank's set-up is told to fail.
     refuse: bool
     #: Where the ranks of a torchrun job meet. Ranks on this host alone meet in a file.
-    prefix: str | None
+    prefix: str | None = None
     #: In a job, each rank takes the device of its place on its host.
-    device: int | None
-    shares_a_gpu: bool
+    device: int | None = None
+    shares_a_gpu: bool = False
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,7 @@ class Payloads:
         self._format = op.inputs["x"].format
         self._world = world
         self._rows = world if "world" in op.inputs["x"].dims else 1
-        self._adds_floats = op.reduction == "sum" and self._format.is_float
+        self._adds_floats = op.adds_floats
         self._rng = rng
         self._word = np.dtype(f"u{self._format.dtype.itemsize}")
         self._holders = itertools.cycle(range(world))

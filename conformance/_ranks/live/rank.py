@@ -15,8 +15,8 @@ import numpy as np
 from kernelgate._declare.collective import Collective
 from kernelgate._declare.parts import Refused
 from kernelgate._ranks.live.messages import Call, Orders, Reply
-from kernelgate._ranks.live.sources import digests_of
 from kernelgate._session.harness import Conditions
+from kernelgate._session.records import pinned_digests
 from kernelgate._session.status import Status
 from kernelgate._session.torch_harness import TorchHarness
 from kernelgate.references._formats import bits_of
@@ -34,7 +34,7 @@ def serve(declared: Collective, orders: Orders, connection: Connection, meeting_
     if orders.plant is not None:
         declared = declared.planted(next(plant for plant in declared.controls if plant.name == orders.plant))
     rank = _Rank(declared, orders, meeting_place)
-    connection.send(Reply(facts={"sources": digests_of(declared), "device": rank.harness.device.info.name}))
+    connection.send(Reply(facts={"sources": pinned_digests(declared)}))
     connection.send(rank.attempt(rank.set_up))
     while True:
         calls = connection.recv()

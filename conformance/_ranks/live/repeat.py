@@ -7,6 +7,7 @@ from kernelgate._declare.kernel import NamedCall
 from kernelgate._gates.judge import holds_poison
 from kernelgate._gates.trial import Finding, Report
 from kernelgate._ranks.live.crew import CrewError
+from kernelgate._ranks.live.elements import Elements
 from kernelgate._ranks.live.gates import LARGE, served_sizes, some_sizes
 from kernelgate._ranks.live.judge import Judge
 from kernelgate._ranks.live.messages import Reply
@@ -15,12 +16,11 @@ from kernelgate.runners._guarded import HUGE, NAN, ZERO
 
 # After so many equal calls, even a slot that is two calls stale holds the right data.
 _TO_SETTLE = 3
-_MOST_SLOW_RANKS = 4
+_MOST_SINGLED_OUT = 4
 
 
 def run(trial: LiveTrial) -> Report:
-    world, judge = trial.crew.world, Judge(trial.declared.op)
-    slow_ranks = list(range(world))[: _MOST_SLOW_RANKS - 1] + [world - 1] * (world >= _MOST_SLOW_RANKS)
+    slow_ranks = _singled_out(trial.crew.world)
     # Two payloads for a size, since a buffer may be kept for as long as the size stays.
     sizes = sorted([*some_sizes(trial), *served_sizes(trial)])
     settled: dict[Turn, list[Reply]] = {}
@@ -33,24 +33,28 @@ def run(trial: LiveTrial) -> Report:
             if count <= _TO_SETTLE:
                 settled[turn] = replies
             else:
-                _compare(trial, judge, again, settled[turn], replies, has_history=False)
+                _compare(trial, again, settled[turn], replies, has_history=False)
     for slow_rank in (None, *slow_ranks):
         listed = [turn for turn in settled if slow_rank is None or turn.payload.n <= LARGE] or list(settled)[:2]
         for turn, replies in trial.run(
             replace(turn, slow_rank=slow_rank) for turn in (*listed, *reversed(listed[:-1]))
         ):
-            _compare(trial, judge, turn, settled[replace(turn, slow_rank=None)], replies, has_history=True)
+            _compare(trial, turn, settled[replace(turn, slow_rank=None)], replies, has_history=True)
     return trial.report("3 poisons", f"{len(slow_ranks)} ranks slowed in turn", _check_refusals(trial))
 
 
-def _compare(
-    trial: LiveTrial, judge: Judge, turn: Turn, first: Sequence[Reply], then: Sequence[Reply], *, has_history: bool
-) -> None:
+def _singled_out(world: int) -> list[int]:
+    """The last rank, and the first few."""
+    return [world - 1, *range(min(world, _MOST_SINGLED_OUT) - 1)]
+
+
+def _compare(trial: LiveTrial, turn: Turn, first: Sequence[Reply], then: Sequence[Reply], *, has_history: bool) -> None:
+    elements = Elements(trial.declared.op)
     for rank, (ours, theirs) in enumerate(zip(outputs_of(first), outputs_of(then), strict=True)):
-        if (index := judge.first_unlike(ours, theirs)) is None:
+        if (index := elements.first_unlike(ours, theirs)) is None:
             continue
         element = f"at n={turn.payload.n}, rank {rank}'s y[{','.join(map(str, index))}]"
-        line = f"{element} is {judge.show(ours[index])}, and then {judge.show(theirs[index])}"
+        line = f"{element} is {elements.show(ours[index])}, and then {elements.show(theirs[index])}"
         line += f" with rank {turn.slow_rank} slowed" * (turn.slow_rank is not None)
         if holds_poison(ours[index].reshape(1), first[rank].poison_word)[0]:
             finding = Finding("unwritten", "y is not written everywhere", "y", [f"{element} holds what it held before"])
@@ -70,8 +74,8 @@ def _check_refusals(trial: LiveTrial) -> str:
     declared = trial.declared
     if declared.setup is None or not NamedCall(declared.setup, declared.op).wants("refuse"):
         return "no refusal was tried, since setup does not name refuse" if declared.setup else ""
-    endings = [_check_refusal(trial, rank) for rank in (trial.crew.world - 1, 0) if not trial.finished]
-    return f"when the first or the last rank refuses, all {' or '.join(dict.fromkeys(endings))}"
+    endings = [_check_refusal(trial, rank) for rank in _singled_out(trial.crew.world) if not trial.finished]
+    return f"{len(endings)} ranks refuse in turn, and then all {' or '.join(dict.fromkeys(endings))}"
 
 
 def _check_refusal(trial: LiveTrial, rank: int) -> str:

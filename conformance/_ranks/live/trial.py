@@ -34,6 +34,8 @@ class Turn:
 class LiveTrial:
     declared: Collective
     crew: Crew
+    #: Where the ranks are, as in "on one host".
+    placement: str
     payloads: Payloads
     deadline: float
     #: Starts other ranks, of which one is told to refuse. It gives their replies to the set-up.
@@ -51,7 +53,7 @@ class LiveTrial:
 
     @property
     def finished(self) -> bool:
-        return not self.crew.is_alive or not self.known_reasons.issuperset(self.findings)
+        return not self.known_reasons.issuperset(self.findings)
 
     def add(self, finding: Finding) -> None:
         self.findings.setdefault(finding.reason, finding)
@@ -88,7 +90,7 @@ class LiveTrial:
         return len(set(decisions)) == 1
 
     def report(self, *parts: str) -> Report:
-        counts = f"{self.crew.world} ranks, {len(self.sizes)} sizes, {self.calls} calls"
+        counts = f"{self.crew.world} ranks {self.placement}; {len(self.sizes)} sizes, {self.calls} calls"
         over = f"over {' and '.join(sorted(self.stated))}" if self.stated else ""
         refused = f"{len(self.refused)} edge sizes refused" if self.refused else ""
         figures = {"shapes": len(self.sizes), "launches": self.calls}
