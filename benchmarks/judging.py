@@ -50,10 +50,13 @@ def peer():
     return True
 
 
-def ours(case, result):
-    ((name, output),) = case.fill.op.outputs.items()
-    expected = expect(case.fill.op, case.fill.values, case.fill.shape)[name]
-    assert not judge(case, output, expected, result.stored[name], result.poison_words[name]).mismatches
+def reference(case):
+    return expect(case.fill.op, case.fill.values, case.fill.shape)
+
+
+def compare(case, expected, result):
+    for name, output in case.fill.op.outputs.items():
+        assert not judge(case, output, expected[name], result.stored[name], result.poison_words[name]).mismatches
 
 
 def seconds(function, *given):
@@ -67,12 +70,13 @@ def seconds(function, *given):
 
 
 device = open_device("torch", arguments.backend)
-print(f"{device.info.name}\n| Op | Shape | kernelgate, ms | The peer, ms | Of the peer's |\n|---|---|---|---|---|")
+print(f"On {device.info.name}, in milliseconds:\n")
+print("| Op | Shape | Reference | Comparing | The peer | Both, of the peer's |\n" + "|---" * 6 + "|")
 for kernel in (rms_norm, matmul):
-    harness, own, theirs = TorchHarness(kernel, {}, device, Status()), [], []
+    harness, taken = TorchHarness(kernel, {}, device, Status()), []
     for case in schedule(kernel, kernel.served, families.finite(kernel), shapes._EFFORT, 7):
-        own.append(seconds(ours, case, harness.run(case.stored(), case.shape, Conditions())))
-        theirs.append(seconds(peer))
-    mean, other = statistics.mean(own), statistics.mean(filter(None, theirs))
-    shape = kernel.describe(kernel.served[0])
-    print(f"| {kernel.name} | {shape} | {mean * 1e3:.1f} | {other * 1e3:.1f} | {mean / other:.2f} |", flush=True)
+        result = harness.run(case.stored(), case.shape, Conditions())
+        taken.append((seconds(reference, case), seconds(compare, case, reference(case), result), seconds(peer)))
+    means = [statistics.mean(filter(None, column)) for column in zip(*taken, strict=True)]
+    figures = " | ".join(f"{mean * 1e3:.1f}" for mean in means)
+    print(f"| {kernel.name} | {kernel.describe(kernel.served[0])} | {figures} | {sum(means[:2]) / means[2]:.2f} |")
