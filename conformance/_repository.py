@@ -76,7 +76,9 @@ def changed_since(revision: str, root: Path) -> tuple[str, set[str]]:
             cause = done.stderr.decode(errors="replace").strip().partition("\n")[0]
             raise InputError(f"{revision}: git cannot list the changes: {cause}")
         names.update(_names(done))
-    return base, names
+    # git does not look at a file that is marked assume-unchanged or skip-worktree, so any that is here may differ.
+    marked = (entry[2:] for entry in _names(_git(top, "ls-files", "-z", "-v")) if entry[0] == "S" or entry[0].islower())
+    return base, names | {name for name in marked if os.path.lexists(top / name)}
 
 
 def read_at(commit: str, path: Path, top: Path) -> bytes | None:

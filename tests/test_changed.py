@@ -7,6 +7,7 @@ from sources import SUM, row_sum
 from verifying import Checkout
 
 from conftest import Project
+from kernelgate._repository import changed_since
 
 GATE5 = ("--backend=opencl", "-m", "gate5", "--kg-in-process")
 
@@ -74,6 +75,21 @@ def test_each_kind_of_change_reaches_its_kernel_and_no_other(checkout):
         (checkout.path / name).unlink()
     declared = {path.parent.name for path in checkout.path.glob("*/contract_*.py")}
     assert reached(checkout, "main") == declared - {"untouched", "only_on_main", "same_header_name"}
+
+
+def test_a_file_that_git_is_told_not_to_look_at_reaches_its_kernel(checkout):
+    for name in ("assumed", "skipped", "untouched"):
+        declare(checkout, name)
+    checkout.write("sparse/conftest.py", "")
+    checkout.commit()
+    checkout.git("update-index", "--assume-unchanged", "assumed/sum.cl")
+    checkout.git("update-index", "--skip-worktree", "skipped/sum.cl", "sparse/conftest.py")
+    # What a sparse checkout leaves out has not been deleted.
+    (checkout.path / "sparse/conftest.py").unlink()
+    checkout.touch("assumed/sum.cl")
+    checkout.touch("skipped/sum.cl")
+    assert reached(checkout, "HEAD") == {"assumed", "skipped"}
+    assert changed_since("HEAD", checkout.path)[1] == {"assumed/sum.cl", "skipped/sum.cl"}
 
 
 def test_a_pytorch_kernel_is_reached_unless_it_names_its_sources(checkout):
