@@ -108,8 +108,8 @@ class Page:
         self.project.write("pyproject.toml", settings)
         self.shell("git add . && git commit -qm base && git update-ref refs/remotes/origin/main HEAD")
 
-    def commit_refactor(self):
-        self.shell("git switch -qc work && echo '// A note.' >> fixtures/embedding/embed.cu && git commit -qam note")
+    def commit_refactor(self, source):
+        self.shell(f"git switch -qc work && echo '// A note.' >> {source} && git commit -qam note")
 
     def read_toml(self):
         """Each TOML block, through the readers of chips, policies and identity."""
@@ -158,7 +158,7 @@ def first_kernel(page, gpu=False):
         page.save("c", "larger.h")
         page.shell(page.command("--receipt"))
     else:
-        page.env["CUDA_VISIBLE_DEVICES"] = ""
+        page.env |= {"CUDA_VISIBLE_DEVICES": "", "PYTEST_ADDOPTS": "--kg-in-process"}
         page.console("-m gate1")
         page.save("c", "larger.h")
         page.console("--receipt")
@@ -224,7 +224,7 @@ def limits(page):
     page.project.write("kernel.spvasm", "OpCapability Shader\nOpMemoryModel Logical GLSL450\n" + SHADER)
     page.shell(f"{program('spirv-as')} --target-env vulkan1.2 kernel.spvasm -o kernel.spv")
     page.shell(f"mkdir -p build/bin && ln -s {program('mlir-opt-19')} build/bin/my-opt")
-    run = page.project.pytest("-m", "gate5")
+    run = page.project.pytest("-m", "gate5", "--kg-in-process")
     assert sorted(run.outcomes.values()) == ["fail", "pass", "pass", "pass", "pass"], run.text
     assert_shown(page.take("text", "[shared-memory]"), run.text)
     # It is 800 MB, and CI has installed the same packages.
@@ -259,7 +259,7 @@ def running(page):
 def scaling(page):
     page.copy("examples/norm/norm.cl")
     page.project.contract(NORM % ('source="norm.cl"', "rmsnorm[rows, 256]"))
-    page.sh("--kg-shard", {"=cuda": "=opencl -m gate5", "--require cuda": "--require opencl,gate5"})
+    page.sh("--kg-shard", {"=cuda": "=opencl -m gate5 --kg-in-process", "--require cuda": "--require opencl,gate5"})
 
 
 @walk("receipts.md")
@@ -267,15 +267,19 @@ def receipts(page):
     page.commit_fixtures()
     page.shell(f"mkdir .ssh && {program('ssh-keygen')} -q -t ed25519 -N '' -f .ssh/id_ed25519")
     page.sh("kernelgate sign", {"~/": "./"})
-    page.commit_refactor()
+    page.commit_refactor("fixtures/embedding/embed.cu")
     page.console("kernelgate verify")
     page.sh("kernelgate identity", {"COMMIT_OF_THE_RUN": "main"})
 
 
 @walk("identity.md")
 def identity(page):
-    page.commit_fixtures()
-    page.commit_refactor()
+    page.project.write("k.cu", "__global__ void k(float* y) { *y = 1; }\n")
+    settings = '[tool.kernelgate]\nchips = ["sm_90"]\nidentity = { declarations = [], images = ["k.cu"] }\n'
+    page.project.write("pyproject.toml", settings)
+    page.shell("git add . && git commit -qm base")
+    page.commit_refactor("k.cu")
+    program("nvcc")
     page.sh("kernelgate identity")
     page.sample("changed")
 
