@@ -53,6 +53,8 @@ def _sum(x: Any, rank: int, world: int, uses: Any, fault: str = "") -> Any:
     total, *rest = shards if fault == "sum_rounded_at_each_hop" else shards.float()
     if fault == "negative_zero_lost":
         total = total + 0.0
+    if fault == "subnormals_flushed":
+        total = total * (total.abs() >= 2.0**-126).logical_or(total == 0)
     for shard in rest:
         total = total + shard
     return total.to(x.dtype)
@@ -79,7 +81,12 @@ _declare(
     _sum,
     ref.all_reduce(dtype="f32"),
     3,
-    {"order_follows_rank": "ranks-differ", "negative_zero_lost": "payload-changed", "silent_fallback": "fallback"},
+    {
+        "order_follows_rank": "ranks-differ",
+        "negative_zero_lost": "zero-sign",
+        "subnormals_flushed": "payload-changed",
+        "silent_fallback": "fallback",
+    },
     transport="gather",
 )
 _declare(_sum, ref.all_reduce(dtype="bf16"), 4, {"sum_rounded_at_each_hop": "narrow-sum"})

@@ -9,7 +9,7 @@ from typing import Any
 
 import kernelgate as kg
 from kernelgate import references as ref
-from kernelgate.controls._twins import for_long_variances, only
+from kernelgate.controls._twins import only
 
 _turns = itertools.count()
 _ONLY_ON = {"stream": "cuda", "graph": "cuda", "grid": "cuda"}
@@ -20,7 +20,6 @@ def _declare(launcher: Callable[..., Any], op: Any, gate: int, faults: dict[str,
         kg.plant(f"torch_{fault}", gate, reason, launcher=partial(launcher, fault=fault), backend=_ONLY_ON.get(reason))
         for fault, reason in faults.items()
     ]
-    controls = list(map(for_long_variances, controls)) if op.name == "layer_norm" else controls
     return kg.kernel(op, name=f"twin_of_{next(iter(faults))}", framework="torch", controls=controls, **declaration)(
         launcher
     )

@@ -4,7 +4,7 @@ from typing import Any
 
 import kernelgate as kg
 from kernelgate import references as ref
-from kernelgate.controls._twins import SOURCES, fault, for_long_variances, only, rms_norm
+from kernelgate.controls._twins import SOURCES, fault, only, rms_norm
 
 kg.kernel(
     ref.rms_norm(dtype="bf16", eps=1e-6),
@@ -37,7 +37,7 @@ def dot_products(image: Any, a: Any, b: Any, c: Any, m: int, n: int, k: int) -> 
     options=["-DLAYER_NORM"],
     served=[{"rows": 4, "n": 1024}],
     dims={"rows": only(4)},
-    controls=[for_long_variances(fault("variance_off_within_drift", 4, "wrong-value", "VARIANCE_OFF"))],
+    controls=[fault("variance_off_within_drift", 4, "wrong-value", "VARIANCE_OFF")],
 )
 def layer_norm(image: Any, x: Any, w: Any, b: Any, y: Any, rows: int, n: int, eps: float) -> None:
     image.layer_norm[rows, 1](x, w, b, y, n, eps)

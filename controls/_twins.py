@@ -1,21 +1,14 @@
 """What the controls of several gates share: the sources, and the launchers of the right kernels."""
 
-from dataclasses import replace
 from typing import Any
 
 import kernelgate as kg
-from kernelgate._gates.lone_term import has_long_variance
 
 SOURCES = ["cuda.cu", "opencl.cl"]
 
 
 def fault(name: str, gate: int, reason: str, macro: str, backend: str | None = None) -> Any:
     return kg.plant(name, gate, reason, options=[f"-DFAULT_{macro}"], backend=backend)
-
-
-def for_long_variances(plant: Any) -> Any:
-    """It takes a second, so only a run that holds some kernel to a lone term carries it."""
-    return replace(plant, needed_for=has_long_variance)
 
 
 def only(size: int) -> Any:

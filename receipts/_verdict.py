@@ -24,7 +24,8 @@ def objections(predicate: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "incomplete" if problem["kind"] in _MILD_PROBLEMS else "fail", problem["message"]
     unreached = [row for row in (*controls, *checks) if _is_unreached(row)]
     if unreached:
-        yield "incomplete", f"the run ended before {unreached[0]['id']}, and {len(unreached) - 1} more"
+        others = f", and {len(unreached) - 1} more" * (len(unreached) > 1)
+        yield "incomplete", f"the run ended before {unreached[0]['id']}{others}"
     for control in controls:
         if control["outcome"] != "red" and not _is_unreached(control):
             level = "void" if control["outcome"] == "missed" else "incomplete"

@@ -131,6 +131,18 @@ def test_a_transport_is_stated_and_agreed_on(project, more, gate, reason, words)
     assert (result["reasons"], words in lines(result)) == ([reason], True), result
 
 
+def test_a_fallback_is_tried_at_every_size(project):
+    more = "setup=lambda refuse: dist.all_reduce(votes := torch.tensor([int(refuse)])) or int(votes)"
+    body = "dist.all_gather(list(y), x); y += setup and n == 16"
+    result = project.check(project.declare(gather(body, more=more, takes="x, y, n, setup")), 2, "cpu")
+    assert (result["reasons"], "rank 1 was told to refuse" in lines(result)) == (["wrong-value"], True), result
+
+
+def test_a_counter_of_8_bits_wraps(project):
+    body = 'dist.all_gather(list(y), x); kept["calls"] = kept.get("calls", 0) + 1; y += kept["calls"] == 256'
+    assert project.check(project.declare(gather(body)), 2, "cpu")["reasons"] == ["stale-state"]
+
+
 STUCK = """(HERE / f"pids{rank}").write_text(f"{os.getpid()} {subprocess.Popen(['sleep', '600']).pid}")
     if rank == 2:
         time.sleep(600)

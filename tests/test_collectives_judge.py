@@ -24,7 +24,7 @@ def payloads_of(op, world=WORLD):
 
 def every_payload(op, n=300):
     made, is_float = payloads_of(op), op.inputs["x"].format.is_float
-    floats = [made.cancelling(n), made.lone(n), *made.nonfinite(n)] if is_float else []
+    floats = [made.order_showing(n), made.cancelling(n), made.lone(n), *made.nonfinite(n)] if is_float else []
     return [made.exact(n), made.ordinary(n), *made.special(n), *floats]
 
 
@@ -80,6 +80,22 @@ def test_rounding_at_each_hop_shows_from_three_ranks_on(world, expected):
     op = ref.all_reduce(dtype="bf16")
     payload = payloads_of(op, world).cancelling(100)
     assert reasons(op, payload, right_outputs(op, payload, ring(BF16, 0))) == expected
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f16"])
+def test_an_order_that_follows_the_rank_shows_through_an_fp32_sum(dtype):
+    op = ref.all_reduce(dtype=dtype)
+    payload = payloads_of(op, 3).order_showing(64)
+    outputs = [fold(np.roll(payload.bits[:, 0], -rank, axis=0), ELEMENTS[dtype], "sum") for rank in range(3)]
+    assert reasons(op, payload, outputs) == {"ranks-differ"}
+
+
+def test_a_lost_sign_of_zero_hides_no_other_loss():
+    op = ref.all_gather(dtype="f16")
+    *_, payload = payloads_of(op).special(PERIOD)
+    unsigned = [np.where(y == 0x8000, 0, y) for y in right_outputs(op, payload)]
+    flushed = [np.where(y == 1, 0, y) for y in unsigned]
+    assert [reasons(op, payload, outputs) for outputs in (unsigned, flushed)] == [{"zero-sign"}, {"payload-changed"}]
 
 
 def test_a_wire_of_16_bits_is_named():

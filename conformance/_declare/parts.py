@@ -40,8 +40,6 @@ class Plant:
     launcher: Callable[..., Any] | None
     backend: str | None
     setup: Callable[..., Any] | None = None
-    #: For one of ours: which kernels meet the check that it shows, if not all.
-    needed_for: Callable[[Any], bool] | None = None
     # The rest is for gate 5's own controls.
     #: The chips' rule that must be broken, since several share a reason.
     rule: str | None = None

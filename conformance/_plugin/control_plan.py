@@ -8,6 +8,7 @@ import pytest
 
 from kernelgate._declare.kernel import Kernel
 from kernelgate._declare.parts import Plant
+from kernelgate._gates.lone_term import has_long_variance
 from kernelgate._plugin.items import CheckItem, ControlItem
 from kernelgate._session.controls import builtin_controls, chip_controls
 from kernelgate._session.request import Declared, Request
@@ -42,7 +43,9 @@ def _builtin_twins(check: CheckItem) -> Iterator[tuple[Declared, Request]]:
         return
     request = replace(check.request, variant="", chips=())
     for twin in builtin_controls() if request.has_device else ():
-        if check.backend in twin.builds and twin.builds[check.backend].runner == check.runner:
+        is_alike = check.backend in twin.builds and twin.builds[check.backend].runner == check.runner
+        # The lone term's control takes two seconds, so only a run that tries a lone term carries it.
+        if is_alike and has_long_variance(twin) <= has_long_variance(check.kernel):
             yield twin, replace(request, variant=next(iter(twin.variant_values)))
     if check.request.chips and not check.kernel.framework:
         for twin in chip_controls(check.backend):
@@ -57,8 +60,6 @@ def _applies(plant: Plant, check: CheckItem, planner: "Planner", *, is_builtin: 
         return False
     if not is_builtin:
         return True
-    if plant.needed_for is not None and not plant.needed_for(check.kernel):
-        return False
     if plant.reason == "unlaunched":
         return check.request.unlaunched == "error"
     if plant.reason in (*_CARD_REASONS, "order-dependent"):

@@ -1,5 +1,6 @@
-"""Run one check of a collective, on ranks that stay up between its checks."""
+"""Run one check of a collective, on new ranks, so that no other check's calls can hide a fault."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -24,15 +25,15 @@ class CollectiveChecker:
         self._settings = settings
         self._status = status
         self._starter = Starter(settings, status)
-        self._kept: tuple[Subject, Crew, list[Reply]] | None = None
+        self._crews = contextlib.ExitStack()
 
     def check(self, declared: Collective, request: Request) -> Answer:
         if why := _why_not_applicable(declared, request.gate):
             return Answer(Report("n/a", why))
         subject, trial = Subject(declared, request.variant, request.backend, request.plant), None
         try:
-            with self._status.working(f"on {subject.world} ranks"):
-                crew, replies = self._crew(subject)
+            with self._status.working(f"on {subject.world} ranks"), self._crews:
+                crew, replies = self._start(subject, None)
                 trial = self._trial(subject, request, crew)
                 if trial.agrees(replies, "in set-up") and (refusal := replies[0].refusal) is not None:
                     trial.add(Finding("refused", "the set-up refuses a served world", log=refusal))
@@ -41,8 +42,6 @@ class CollectiveChecker:
             report = Report("fail", "", [*(trial.findings.values() if trial else ()), error.finding])
         except UnavailableError as error:
             return Answer(Report("not run", str(error)))
-        if report.findings:
-            self._dismiss()
         seen: dict[str, Any] = trial.facts if trial else {}
         facts = seen.get("facts", {}) | {"transports": sorted(trial.stated if trial else ())}
         return Answer(report, images=seen.get("images", {}), libraries=seen.get("libraries", {}), facts=facts)
@@ -58,22 +57,16 @@ class CollectiveChecker:
             with_refusal=functools.partial(self._start, subject),
             known_reasons=frozenset(entry.reason for entry in declared.known_at(request.gate, request.backend)),
             transport=declared.transport,
+            # Controls show what a default run can see, so they get no more than it does.
+            is_deep=self._settings.deep_seconds is not None and request.saved_failure is not None,
         )
-
-    def _crew(self, subject: Subject) -> tuple[Crew, list[Reply]]:
-        if self._kept is None or self._kept[0] != subject:
-            self._kept = (subject, *self._start(subject, None))
-        return self._kept[1:]
 
     def _start(self, subject: Subject, refusing: int | None) -> tuple[Crew, list[Reply]]:
         """The ranks before them end first, since they may hold a port or a GPU's memory."""
-        self._dismiss()
-        return self._starter.start(subject, refusing)
-
-    def _dismiss(self) -> None:
-        if self._kept is not None:
-            self._kept[1].close()
-            self._kept = None
+        self._crews.close()
+        crew, replies = self._starter.start(subject, refusing)
+        self._crews.callback(crew.close)
+        return crew, replies
 
 
 def _why_not_applicable(declared: Collective, gate: str) -> str | None:

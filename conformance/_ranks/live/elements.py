@@ -26,6 +26,11 @@ class Elements:
         is_best = (values == self.values(self._folded(terms))) & (terms == got).any(0)
         return np.asarray(is_best | np.isnan(values) & np.isnan(self.values(terms)).any(0))
 
+    def has_other_zero(self, terms: Array, got: Array) -> Array:
+        """Where a zero is right but for its sign."""
+        sign = got.dtype.type(1 << (8 * got.itemsize - 1))
+        return np.asarray(((got & ~sign) == 0) & self.admits(terms, got ^ sign))
+
     def first_unlike(self, ours: Array, theirs: Array) -> tuple[int, ...] | None:
         """Where bits differ. In a reduction, NaNs are alike, since two operands may meet either way round."""
         unlike = ours != theirs
@@ -48,7 +53,9 @@ class Elements:
         """`terms` are those of one element."""
         column = terms[:, None]
         if not self._op.adds_floats:
-            return self.show(self._folded(column))
+            folded = self._folded(column)
+            may_be_nan = self._op.reduction and np.isnan(self.values(terms)).any() > np.isnan(self.values(folded))[0]
+            return self.show(folded) + " or NaN" * bool(may_be_nan)
         sums = sums_in_any_order(column, self.format, self._op.accum)
         zero = -0.0 if sums.zero_is_negative[0] else 0.0
         low, high = (self._text(end[0] or zero) for end in (sums.low, sums.high))

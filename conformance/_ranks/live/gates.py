@@ -48,6 +48,8 @@ def shapes(trial: LiveTrial) -> Report:
         again = [served[0]] * (trial.crew.world - 1)
         sizes = [*reversed(served), *again, *(n for n in zigzag if n <= LARGE or recipe == payloads.exact)]
         trial.check(map(recipe, sizes), judge)
+    if declared.op.adds_floats:
+        trial.check(map(payloads.order_showing, [*served, *(n for n in zigzag if n <= LARGE)]), judge)
     small = [n for n in (*served, *edges) if 0 < n <= LARGE] or served
     # A protocol that keeps its flags among the data is mostly one for small sizes.
     for n in dict.fromkeys([max(small), *[size for size in sorted(small) if size >= 16][:1], served[0]]):

@@ -36,7 +36,8 @@ class Judge:
                 source = {"all_gather": row, "reduce_scatter": rank, "exchange": peers[rank]}.get(self._op.name, 0)
                 opening = f"rank {rank}'s y[" + f"{row}," * (output.ndim > 1)
                 found.append(self._in_row(payload, source, got, opening, poison_word))
-        if self._op.name == "all_reduce":
+        # Where some rank is wrong, that is why they differ.
+        if self._op.name == "all_reduce" and all(each is None or each.reason == "zero-sign" for each in found):
             found.append(self._disagreement(outputs))
         return [finding for finding in found if finding]
 
@@ -56,9 +57,11 @@ class Judge:
                 # Where NaN is right, the NaN that was there before the call is not.
                 wrong |= is_poison & np.isnan(elements.values(got))
             if wrong.any():
-                at = int(np.argmax(wrong))
+                # A zero's sign comes last, so that knowing of it hides nothing else.
+                grave = wrong & ~elements.has_other_zero(terms, got) if elements.format.is_float else wrong
+                at = int(np.argmax(grave if grave.any() else wrong))
                 unwritten = Finding("unwritten", "y is not written everywhere", "y")
-                finding = unwritten if is_poison[at] else self._cause(payload, source, got, wrong)
+                finding = unwritten if is_poison[at] else self._cause(payload, source, got, grave)
                 sent = [f"the ranks sent {', '.join(map(elements.show, terms[:, at]))}"] * bool(self._op.reduction)
                 line = f"{opening}{start + at}] is {elements.show(got[at])}; it must be "
                 finding.lines[:0] = [line + elements.show_right(terms[:, at]), *sent]
@@ -67,10 +70,11 @@ class Judge:
         return None
 
     def _cause(self, payload: Payload, source: int, got: Array, wrong: Array) -> Finding:
+        if not wrong.any():
+            advice = "a sum that starts from +0 loses -0; start from the first rank's x"
+            return Finding("zero-sign", "a zero arrives with the other sign", "y", [advice] * self._op.adds_floats)
         if payload.is_special:
-            advice = "a sum that starts from +0 loses it; start from the first rank's x"
-            lines = [advice] * (payload.label == "-0" and self._op.adds_floats)
-            return Finding("payload-changed", f"a payload of {payload.label} does not arrive", "y", lines)
+            return Finding("payload-changed", f"a payload of {payload.label} does not arrive", "y")
         found = self._wrong_slot(payload, source, got)
         if self._elements.format.is_float:
             terms = self._terms(payload, source, got.size)[:, wrong]

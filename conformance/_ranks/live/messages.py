@@ -35,7 +35,8 @@ class Call:
     bits: Array
     peer: int
     poison: Poison = NAN
-    is_slow: bool = False
+    #: Before how many lines of the launcher it pauses.
+    pauses: int = 0
 
 
 @dataclass(frozen=True)

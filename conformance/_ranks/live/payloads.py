@@ -71,6 +71,15 @@ class Payloads:
         values[0], values[1] = large, -large
         return self._of(n, self._rng.permuted(values, axis=0), "values that cancel")
 
+    def order_showing(self, n: int) -> Payload:
+        """Two ranks undo each other so far above the rest that even an fp32 sum of 16-bit values shows its order."""
+        if not self._adds_floats:
+            return self.ordinary(n)
+        values = self._rng.uniform(1, 2, self._extents(n)) * 2.0**-12
+        large = self._format.round(values[0] * 2.0 ** self._rng.integers(12, 27, values[0].shape))
+        values[0], values[1] = large, -large
+        return self._of(n, self._rng.permuted(values, axis=0), "large values that cancel beside tiny ones")
+
     def lone(self, n: int) -> Payload:
         values = np.zeros(self._extents(n))
         values[0] = self._rng.uniform(1, 2, values[0].shape)
@@ -79,10 +88,10 @@ class Payloads:
     def nonfinite(self, n: int) -> Iterator[Payload]:
         """At both ends and at some places between, on one rank after another, among values that stay finite."""
         for label, plants in (
-            ("NaN", [np.nan]),
-            ("+Inf", [np.inf]),
-            ("-Inf", [-np.inf]),
-            ("+Inf on one rank and -Inf on the next", [np.inf, -np.inf]),
+            ("some NaN", [np.nan]),
+            ("some +Inf", [np.inf]),
+            ("some -Inf", [-np.inf]),
+            ("some +Inf, with -Inf on the next rank", [np.inf, -np.inf]),
         ):
             values = self._rng.integers(-2, 3, self._extents(n)).astype(np.float64)
             places = [0, values.shape[2] - 1, *self._rng.integers(values.shape[2], size=2 * self._world)]

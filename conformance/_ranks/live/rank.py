@@ -25,7 +25,6 @@ from kernelgate.runners._errors import KernelFaultError
 
 # Long enough for another rank to end its call and be well into the next.
 _PAUSE_SECONDS = 0.002
-_MOST_PAUSES = 100
 _LIBRARIES = {"torch", "triton", "numpy", "ml_dtypes", *sys.stdlib_module_names}
 
 
@@ -84,7 +83,7 @@ class _Rank:
         x = self.harness.kernel.op.inputs["x"]
         rows = np.tile(call.bits, -(-call.n // call.bits.shape[1]))[:, : call.n]
         inputs = {"x": np.ascontiguousarray(rows).view(x.format.dtype).reshape(x.extents(shape))}
-        with _dawdling() if call.is_slow else contextlib.nullcontext():
+        with _dawdling(call.pauses) if call.pauses else contextlib.nullcontext():
             result = self.harness.run(inputs, shape, Conditions(call.poison))
         return Reply(bits_of(result.outputs["y"]), result.poison_words.get("y"))
 
@@ -96,13 +95,13 @@ class _Rank:
 
 
 @contextlib.contextmanager
-def _dawdling() -> Iterator[None]:
+def _dawdling(most: int) -> Iterator[None]:
     """Pause before each line of the launcher and of what it calls, once each, as a busy host might."""
     paused: set[object] = set()
 
     def before_line(frame: FrameType, event: str, argument: object) -> Any:
         line = (frame.f_code, frame.f_lineno)
-        if event == "line" and line not in paused and len(paused) < _MOST_PAUSES:
+        if event == "line" and line not in paused and len(paused) < most:
             paused.add(line)
             time.sleep(_PAUSE_SECONDS)
         return before_line

@@ -1,11 +1,13 @@
 """Gate 2 for a collective: the bits repeat whoever is slow and whatever came before, and a refusal is agreed on."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from kernelgate._declare.kernel import NamedCall
 from kernelgate._gates.judge import holds_poison
 from kernelgate._gates.trial import Finding, Report
+from kernelgate._ranks.live import gates
 from kernelgate._ranks.live.crew import CrewError
 from kernelgate._ranks.live.elements import Elements
 from kernelgate._ranks.live.gates import LARGE, served_sizes, some_sizes
@@ -17,30 +19,38 @@ from kernelgate.runners._guarded import HUGE, NAN, ZERO
 # After so many equal calls, even a slot that is two calls stale holds the right data.
 _TO_SETTLE = 3
 _MOST_SINGLED_OUT = 4
+# Past 8 bits, and in a deep run past 16. They cycle through more payloads than a double buffer has slots.
+_CALLS_TO_WRAP, _CYCLE = (260, 65_540), 3
 
 
 def run(trial: LiveTrial) -> Report:
     slow_ranks = _singled_out(trial.crew.world)
-    # Two payloads for a size, since a buffer may be kept for as long as the size stays.
-    sizes = sorted([*some_sizes(trial), *served_sizes(trial)])
+    # Ascending, since a buffer may keep the size of the first call, and with several payloads of one size.
+    sizes = sorted([*some_sizes(trial), *served_sizes(trial), served_sizes(trial)[0]])
     settled: dict[Turn, list[Reply]] = {}
     for place, n in enumerate(sizes):
-        turn = Turn(trial.payloads.ordinary(n), pairing=place)
+        turn = Turn((trial.payloads.order_showing, trial.payloads.ordinary)[place % 2](n), pairing=place)
         others = [*(replace(turn, slow_rank=rank) for rank in slow_ranks), replace(turn, poison=ZERO)] * (n <= LARGE)
-        for count, (again, replies) in enumerate(
-            trial.run([turn] * (_TO_SETTLE + 1) + others + [replace(turn, poison=HUGE)]), 1
-        ):
+        turns = [turn] * (_TO_SETTLE + 1) + others + [replace(turn, poison=HUGE)]
+        for count, (again, replies) in enumerate(trial.run(turns), 1):
             if count <= _TO_SETTLE:
                 settled[turn] = replies
             else:
                 _compare(trial, again, settled[turn], replies, has_history=False)
     for slow_rank in (None, *slow_ranks):
         listed = [turn for turn in settled if slow_rank is None or turn.payload.n <= LARGE] or list(settled)[:2]
-        for turn, replies in trial.run(
-            replace(turn, slow_rank=slow_rank) for turn in (*listed, *reversed(listed[:-1]))
-        ):
-            _compare(trial, turn, settled[replace(turn, slow_rank=None)], replies, has_history=True)
+        _check_history(trial, settled, (replace(turn, slow_rank=slow_rank) for turn in (*listed, *listed[-2::-1])))
+    # A counter that wraps lets one call go early, which shows if some rank is late for it.
+    small = [turn for turn in settled if turn.payload.n <= LARGE][-_CYCLE:]
+    late = zip(range(_CALLS_TO_WRAP[trial.is_deep]), itertools.cycle(small), strict=False)
+    world = trial.crew.world
+    _check_history(trial, settled, (replace(turn, slow_rank=at % world, is_only_late=True) for at, turn in late))
     return trial.report("3 poisons", f"{len(slow_ranks)} ranks slowed in turn", _check_refusals(trial))
+
+
+def _check_history(trial: LiveTrial, settled: Mapping[Turn, list[Reply]], turns: Iterable[Turn]) -> None:
+    for turn, replies in trial.run(turns):
+        _compare(trial, turn, settled[Turn(turn.payload, turn.pairing)], replies, has_history=True)
 
 
 def _singled_out(world: int) -> list[int]:
@@ -80,22 +90,34 @@ def _check_refusals(trial: LiveTrial) -> str:
 
 def _check_refusal(trial: LiveTrial, rank: int) -> str:
     """What the ranks then do."""
-    step, usual = f"once rank {rank} has refused", set(trial.stated)
+    step, usual, earlier = f"once rank {rank} has refused", set(trial.stated), set(trial.findings)
     try:
         crew, replies = trial.with_refusal(rank)
         after = replace(trial, crew=crew, transport=None, sizes=set(), refused=set(), stated=set(), calls=0)
-        try:
-            if after.agrees(replies, f"in set-up, {step}") and replies[0].refusal is None:
-                after.check(map(trial.payloads.exact, served_sizes(trial)[:1] * 2), Judge(trial.declared.op))
-        finally:
-            crew.close()
+        if after.agrees(replies, f"in set-up, {step}") and replies[0].refusal is None:
+            _check_fallback(after, is_whole=rank == crew.world - 1)
     except CrewError as error:
         error.finding.lines.insert(0, f"rank {rank} was told to refuse")
         trial.add(error.finding)
         return "fail"
+    for reason in after.findings.keys() - earlier:
+        after.findings[reason].lines.append(f"rank {rank} was told to refuse")
     if trial.declared.transport in after.stated & usual:
         summary = f"the ranks go on over {trial.declared.transport} {step}"
         trial.add(Finding("split-decision", summary, lines=["they must all fall back and say so, or all refuse"]))
     return (
         "refuse" if replies[0].refusal is not None else " ".join(["go on", *(f"over {each}" for each in after.stated)])
     )
+
+
+def _check_fallback(trial: LiveTrial, *, is_whole: bool) -> None:
+    """What the ranks go on with is served too, so it meets the other gates' values, once."""
+    op = trial.declared.op
+    if not is_whole:
+        trial.check(map(trial.payloads.exact, served_sizes(trial)[:1] * 2), Judge(op))
+        return
+    gates.shapes(trial)
+    if op.inputs["x"].format.is_float:
+        gates.nonfinite(trial)
+    if op.adds_floats:
+        gates.sums(trial)

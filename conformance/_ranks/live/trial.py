@@ -17,6 +17,7 @@ from kernelgate.runners._guarded import NAN, Poison
 
 # How many elements of all ranks' operands are in hand at once. Between two batches, the ranks wait for us.
 _BATCH_ELEMENTS = 1 << 25
+_MOST_PAUSES = 100
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Turn:
     pairing: int = 0
     poison: Poison = NAN
     slow_rank: int | None = None
+    #: Whether that rank only starts late, which costs little.
+    is_only_late: bool = False
 
 
 @dataclass
@@ -43,6 +46,7 @@ class LiveTrial:
     known_reasons: frozenset[str]
     #: What the ranks must state. After a refusal, they need only agree.
     transport: str | None
+    is_deep: bool
     findings: dict[str, Finding] = field(default_factory=dict)
     sizes: set[int] = field(default_factory=set)
     refused: set[int] = field(default_factory=set)
@@ -65,7 +69,7 @@ class LiveTrial:
             peers = pairing(self.crew.world, turn.pairing)
             for finding in judge.findings(turn.payload, peers, outputs_of(replies), replies[0].poison_word):
                 finding.lines[0] = f"at n={turn.payload.n}, {finding.lines[0]}"
-                finding.lines.insert(1, f"there x holds {turn.payload.label}")
+                finding.lines.insert(1, f"in that call x holds {turn.payload.label}")
                 self.add(finding)
 
     def run(self, turns: Iterable[Turn]) -> Iterator[tuple[Turn, list[Reply]]]:
@@ -122,7 +126,8 @@ class LiveTrial:
 
     def _call(self, turn: Turn, rank: int) -> Call:
         peer = pairing(self.crew.world, turn.pairing)[rank]
-        return Call(turn.payload.n, turn.payload.bits[rank], peer, turn.poison, turn.slow_rank == rank)
+        pauses = (1 if turn.is_only_late else _MOST_PAUSES) * (turn.slow_rank == rank)
+        return Call(turn.payload.n, turn.payload.bits[rank], peer, turn.poison, pauses)
 
     def _batches(self, turns: Iterable[Turn]) -> Iterator[list[Turn]]:
         batch: list[Turn] = []
