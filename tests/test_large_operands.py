@@ -141,7 +141,7 @@ def test_a_late_copy_of_a_row_is_held_to_its_first(project):
 
 def test_a_comparison_that_sees_nothing_is_not_believed(project, monkeypatch):
     monkeypatch.setattr(HostRows, "unlike", lambda self, other, index: np.zeros(self.count, bool))
-    trial = trial_of(project, opened("pyopencl opencl"), 1)
+    trial = trial_of(project, opened("torch cpu"), 1)
     with pytest.raises(RuntimeError, match="does not copy or compare rows rightly"):
         trial.run(served_case(trial), Conditions())
 
