@@ -47,7 +47,7 @@ def sources(project):
             row_sum(more='controls=[kg.plant("p", 3, "wrong-value", edit=("nowhere", "x"))]'),
             "matches nothing in sum.cl",
         ),
-        (row_sum(more='controls=[kg.plant("p", 3, "wrong-value")]'), "needs edit=, options= or launcher="),
+        (row_sum(more='controls=[kg.plant("p", 3, "wrong-value")]'), "needs edit=, options=, launcher= or setup="),
         (row_sum(more="pack=lambda z: {}"), "argument of pack"),
         (row_sum(more='pack=lambda x: {"t": x.T}', takes="image, u"), "'u'; valid: x, t,"),
         (row_sum(more="pack=lambda x: x.T", takes="image, u"), "pack must return a dict"),
