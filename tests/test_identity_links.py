@@ -9,9 +9,6 @@ import pytest
 from identity_runs import ROOT, Repository, command, identity, tool
 
 SETTINGS = """
-[tool.kernelgate]
-chips = ["sm_90"]
-
 [[tool.kernelgate.identity.controls]]
 name = "constant"
 file = "fixtures/include/common.cuh"
@@ -34,6 +31,7 @@ def refactor(tmp_path_factory):
     repository = Repository(folder / "repository")
     shutil.copytree(ROOT / "fixtures", repository.path / "fixtures", ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(ROOT / "docs" / "receipts" / "cuda.json", repository.path)
+    shutil.copy(ROOT / "conftest.py", repository.path)
     repository.commit({})
     moved = {name: repository.path / "fixtures" / "include" / name for name in ("activation.cuh", "reduce.cuh")}
     edits = {"fixtures/include/common.cuh": "".join(path.read_text() for path in moved.values())}
@@ -43,7 +41,7 @@ def refactor(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KERNELGATE_CACHE", str(folder / "cache"))
         patch.chdir(repository.path)
-        run = identity("HEAD~", "HEAD")
+        run = identity("HEAD~", "HEAD", "--chip=sm_90")
     (repository.path / "identity.json").write_text(json.dumps(run.receipt))
     return repository, run
 

@@ -104,7 +104,8 @@ class Page:
         """Our fixtures and their receipt from a GPU, on main and origin/main."""
         shutil.copytree(ROOT / "fixtures", self.path / "fixtures", ignore=shutil.ignore_patterns("__pycache__"))
         self.project.write("receipts/cuda.json", (ROOT / "docs/receipts/cuda.json").read_text())
-        settings = '[tool.kernelgate]\nchips = ["sm_90"]\nidentity.declarations = ["fixtures/embedding"]\n'
+        self.copy("conftest.py")
+        settings = '[tool.kernelgate]\nidentity.declarations = ["fixtures/embedding"]\n'
         self.project.write("pyproject.toml", settings)
         self.shell("git add . && git commit -qm base && git update-ref refs/remotes/origin/main HEAD")
 
@@ -269,7 +270,7 @@ def receipts(page):
     page.sh("kernelgate sign", {"~/": "./"})
     page.commit_refactor("fixtures/embedding/embed.cu")
     page.console("kernelgate verify")
-    page.sh("kernelgate identity", {"COMMIT_OF_THE_RUN": "main"})
+    page.sh("kernelgate identity", {"COMMIT_OF_THE_RUN": "--chip=sm_90 main"})
 
 
 @walk("identity.md")

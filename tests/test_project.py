@@ -133,6 +133,7 @@ def test_a_full_disk_is_named_without_a_traceback():
 
 def test_a_second_checkout_refuses_to_test_the_first(project):
     shutil.copy(ROOT / "conftest.py", project.path)
+    (project.path / "conformance").mkdir()
     assert "run `pip install -e .`" in project.pytest(receipt=False).text
 
 
