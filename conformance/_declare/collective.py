@@ -68,7 +68,7 @@ def collective(
                 launcher=launcher.launcher if isinstance(launcher, Kernel) else launcher,
                 file=site.file,
                 line=site.line,
-                builds=dict.fromkeys(_backends(backends), Build(DISTRIBUTED)),
+                builds=dict.fromkeys(reading.backends(backends, RUNNERS[DISTRIBUTED].backends), Build(DISTRIBUTED)),
                 framework="torch",
                 covers=reading.covers(covers, site.folders),
                 served=reading.served(op, served),
@@ -94,16 +94,6 @@ def collective(
         return declared
 
     return declare
-
-
-def _backends(given: object) -> Sequence[str]:
-    possible = RUNNERS[DISTRIBUTED].backends
-    if given is None:
-        return possible
-    if not isinstance(given, list | tuple) or not given:
-        raise DeclarationError(f"backends lists some of {', '.join(possible)}")
-    require_known("backend for a collective", given, possible)
-    return given
 
 
 def _worlds(given: object) -> list[int]:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, TypeVar
@@ -55,6 +55,15 @@ def chips(given: object) -> tuple[str, ...] | None:
     if not isinstance(given, list | tuple) or not all(isinstance(name, str) for name in given):
         raise DeclarationError(f'chips is a list of names, such as ["sm_90"], not {given!r}')
     return tuple(dict.fromkeys(given))
+
+
+def backends(given: object, possible: Collection[str]) -> list[str]:
+    if given is None:
+        return list(possible)
+    if not isinstance(given, list | tuple) or not given:
+        raise DeclarationError(f"backends lists some of {', '.join(possible)}")
+    require_known("backend for this kernel", given, possible)
+    return list(given)
 
 
 def existing_file(file: object, folders: Sequence[Path]) -> Path:

@@ -51,8 +51,9 @@ class Starter:
         crew = Crew(self._links(subject, refusing), self._status.beat)
         # They import the declaration first, which may build an extension.
         (joined,) = crew.gather(["while starting"], self._settings.patience)
+        pinned = pinned_digests(subject.declared)
         for rank, reply in enumerate(joined):
-            if reply.facts["sources"] != pinned_digests(subject.declared):
+            if reply.facts["sources"] != pinned:
                 crew.close()
                 raise UnavailableError(f"rank {rank} has other sources than those that the receipt pins")
         planted = [plant.reason for plant in subject.declared.controls if plant.name == subject.plant]
