@@ -102,11 +102,25 @@ def devices_of(run):
     return {check["id"].partition("::")[2]: check.get("device") for check in run.predicate["checks"]}
 
 
+# Without this, a quick worker may finish every kernel while the other still runs its controls.
+BOTH_WORKERS_BEGIN = """
+import os, pathlib, time
+
+def pytest_runtest_setup(item):
+    if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and item.nodeid.startswith("contract_"):
+        folder, deadline = pathlib.Path("FOLDER"), time.monotonic() + 60
+        (folder / f"began-{worker}").touch()
+        while len(list(folder.glob("began-*"))) < 2 and time.monotonic() < deadline:
+            time.sleep(0.02)
+"""
+
+
 def test_two_devices_each_run_the_controls_and_give_the_digest_of_one(project):
     plant = 'controls=[kg.plant("wide", 5, "threads", launcher=lambda image, x, y, n: image.sum[1, 10**6](x, y, n))]'
     varied = row_sum("d", more=f'variants={{"v": [1, 2, 3]}}, {plant}', takes="image, x, y, rows, n, v")
     project.contract(THREE + varied)
     project.write("test_plain.py", PLAIN)
+    project.write("conftest.py", BOTH_WORKERS_BEGIN.replace("FOLDER", str(project.path)))
     serial = project.pytest(*GATE5, "--kg-in-process")
     spread = project.pytest(*GATE5, "-n", "2", env=TWO_DEVICES)
     assert (spread.status, spread.predicate["verdict"]) == (0, "pass")
@@ -204,6 +218,7 @@ class TestHosts:
         project.write("sum.cl", '#include "unused.h"\n' + SUM)
         more = """options=[f"-I{__file__.rpartition('/')[0]}/include"]"""
         project.contract("".join(row_sum(name, more=more) for name in "abcd"))
+        project.write("conftest.py", BOTH_WORKERS_BEGIN.replace("FOLDER", str(project.path)))
         run = project.pytest(*GATE5, "-d", gateway("first")[1], gateway("second")[1])
         assert (run.status, set(devices_of(run).values())) == (0, {"opencl:0@1", "opencl:0@2"})
         assert all(each["devices"] == {"opencl:0@1": "red", "opencl:0@2": "red"} for each in run.predicate["controls"])
