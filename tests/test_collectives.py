@@ -143,7 +143,10 @@ def test_a_counter_of_8_bits_wraps(project):
     assert project.check(project.declare(gather(body)), 2, "cpu")["reasons"] == ["stale-state"]
 
 
-STUCK = """(HERE / f"pids{rank}").write_text(f"{os.getpid()} {subprocess.Popen(['sleep', '600']).pid}")
+# Only in the first call: a rank whose peer is ended before it starts the next ones.
+STUCK = """if not kept:
+        kept["child"] = subprocess.Popen(["sleep", "600"])
+        (HERE / f"pids{rank}").write_text(f"{os.getpid()} {kept['child'].pid}")
     if rank == 2:
         time.sleep(600)
     dist.all_gather(list(y), x)"""
@@ -159,8 +162,8 @@ def test_a_hang_names_who_waits_where_and_leaves_no_process(project, monkeypatch
     assert result["reasons"] == ["hang"]
     assert lines(result).splitlines()[:3] == [
         "ranks 0, 1, 2 did not return within 2 s, in call 1 (n=32, random bits)",
-        "ranks 0, 1 waited in all_gather, at contract_kernel.py:18",
-        "rank 2 waited in gathered, at contract_kernel.py:17",
+        "ranks 0, 1 waited in all_gather, at contract_kernel.py:20",
+        "rank 2 waited in gathered, at contract_kernel.py:19",
     ]
     assert [is_gone(pid) for pid in started_pids(project)] == [True] * 6
 
