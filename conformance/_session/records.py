@@ -47,7 +47,7 @@ def describe(kernel_id: str, kernel: Kernel) -> dict[str, Any]:
         "controls": [{"name": plant.name, "gate": plant.gate, "reason": plant.reason} for plant in kernel.controls],
         "options": {backend: list(build.options) for backend, build in kernel.builds.items()},
         "compiled": [
-            {"backend": backend, "file": str(source.path), "include": list(map(str, source.include_folders[1:]))}
+            {"backend": backend, "file": str(source.path), "include": list(map(str, source.search_folders[1:]))}
             for backend, source in _sources(kernel)
             if source.is_text
         ],

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -10,11 +11,13 @@ from kernelgate._repository import belongs, top_of
 from kernelgate._verifying.receipt import Receipt
 from kernelgate._verifying.settings import settings_digests
 from kernelgate.receipts._digest import Json, sha256_of
-from kernelgate.runners._compilers.sources import Source
+from kernelgate.runners._compilers.includes import has_macro_include
+from kernelgate.runners._compilers.sources import Source, decode
 from kernelgate.runners._errors import KernelFaultError
 
 _CHANGED = "has changed since the run"
 _MOST_TEXT_BYTES = 64 << 20
+_DIRECTIVE = re.compile(rb"include|import|embed")
 
 
 class Tree:
@@ -67,11 +70,12 @@ class Tree:
             if (path := receipt.path(source["file"])) and source["file"] in kernel["files"]:
                 folders = tuple(filter(None, map(receipt.path, source["include"])))
                 options = tuple(kernel.get("options", {}).get(source["backend"], ()))
-                # Sources that lie together and include alike reach the same headers.
+                # Sources that lie together and include alike reach the same headers, unless their macros decide.
                 key = (receipt.root, os.path.dirname(path), self._include_lines(path), folders, options)
-                if key not in self._headers:
-                    self._headers[key] = _headers(receipt.root, Path(path), folders, options)
-                names.update(self._headers[key])
+                if key not in self._headers and (key, path) not in self._headers:
+                    found, has_macro = _headers(receipt.root, Path(path), folders, options)
+                    self._headers[(key, path) if has_macro else key] = found
+                names.update(self._headers.get(key) or self._headers.get((key, path), ()))
         return names
 
     def _include_lines(self, path: str) -> bytes:
@@ -81,21 +85,26 @@ class Tree:
                 if os.path.isfile(path):
                     with open(path, "rb") as file:
                         data = file.read()
-                    lines = (line for line in data.splitlines() if b"include" in line)
+                    lines = (line for line in data.splitlines() if _DIRECTIVE.search(line))
                     self._includes[path] = data if b"\0" in data else b"\n".join(lines)
         return self._includes[path]
 
 
-def _headers(root: Path, path: Path, folders: Sequence[str], options: tuple[str, ...]) -> list[str]:
-    """The folders in a receipt's `options` have lost their absolute paths, so `folders` stand in for them."""
+def _headers(root: Path, path: Path, folders: Sequence[str], options: tuple[str, ...]) -> tuple[list[str], bool]:
+    """Their names, and whether a macro may name one.
+
+    The folders in a receipt's `options` have lost their absolute paths, so `folders` stand in for them.
+    """
+    source = Source(path, options, root)
+    if not os.path.isfile(path):
+        return [], False
     try:
-        plain = Source(path, options, root).plain_options
-        source = Source(path, (*(f"-I{folder}" for folder in folders), *plain), root)
-        headers = source.headers if path.is_file() else {}
+        headers = source.headers_in([path.parent, *map(Path, folders)])
     except (KernelFaultError, OSError, ValueError):
-        return []  # A file that cannot be read is reported as that.
+        return [], False  # A file that cannot be read is reported as that.
     top = top_of(root) if headers else root
-    return [os.path.relpath(header, root) for header in headers if belongs(header, top)]
+    names = [os.path.relpath(header, root) for header in headers if belongs(header, top)]
+    return names, any(has_macro_include(decode(data)) for data in (source.data, *headers.values()))
 
 
 def _matches(pattern: str | None) -> Iterator[str]:

@@ -1,24 +1,32 @@
 """A source file with its options, and the headers that it reaches."""
 
 import hashlib
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
 
+from kernelgate.runners._compilers.includes import Includes, has_macro_include, plain_name
 from kernelgate.runners._errors import KernelFaultError
 
 MAX_SOURCE_BYTES = 1 << 30
 
 _SMALL_BYTES = 1 << 24
 _TEXT_SUFFIXES = (".cu", ".ptx", ".cl", ".hip", ".metal")
-_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*(?:["<]([^">\n]+)[">])?', re.MULTILINE)
+# No compiler of ours takes these, but `covers=` may name them.
+_C_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".mm", ".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl")
 _COMMENT = re.compile(r"/\*.*?\*/|//[^\n]*", re.DOTALL)
 _FOLDER_OPTION = re.compile(r"(?:-I|--include-path=)\s*(.*)")
+_NEXT_OPTION = re.compile(r"\s+(?=--?[A-Za-z])")
 _PREFIX_OPTION = re.compile(r"(?:-include[ =]?|--pre-include=)\s*(.*)")
-# Directives and options that lead a compiler to files in ways that `headers` does not follow.
-_OTHER_READ = re.compile(r"#\s*(embed|import)\b|\.incbin\b")
+# Among options that stand one to a line, a value is the next line, or else the next word of its own.
+_VALUE = r'(?:\n(.+)|[ =]*"([^"]*)"|[ =]*(\S+))'
+_OTHER_FOLDER = re.compile(rf"(?<!\S)(?:-I|--?(?:isystem|iquote|idirafter|include-path|include-directory)){_VALUE}")
+_OTHER_PREFIX = re.compile(rf"(?<!\S)--?(?:include(?!-)|imacros|pre-include){_VALUE}")
+# Directives and options that lead a compiler to files in ways that `headers` cannot be sure to follow.
+_OTHER_READ = re.compile(r"#\s*(embed|import|include_next)\b|\.incbin\b")
 _OTHER_SEARCH = re.compile(
     r"(^|\s)(@|--?(isystem|iquote|idirafter|imacros|include-path|include-dir|options-file))|\s-(I|include)"
 )
@@ -55,6 +63,12 @@ class Source:
         return [self.path.parent, *(folder.resolve() for folder in named)]
 
     @cached_property
+    def search_folders(self) -> list[Path]:
+        """With those of options that go to the compiler as they are, which it looks for from its own folder."""
+        named = (place / name for name in self._passed(_OTHER_FOLDER) for place in (self.base, Path.cwd()))
+        return [*self.include_folders, *dict.fromkeys(folder.resolve() for folder in named if os.path.isdir(folder))]
+
+    @cached_property
     def plain_options(self) -> list[str]:
         """The options that name no include folder."""
         return [option for option in self._joined_options if not _FOLDER_OPTION.fullmatch(option)]
@@ -66,25 +80,36 @@ class Source:
     @cached_property
     def headers(self) -> dict[Path, bytes]:
         """Every file that an #include could reach, whatever the #if around it. The toolkit's own are left out."""
-        found: dict[Path, bytes] = {}
-        pending = [(self.path.parent, name) for name in (*self._values(_PREFIX_OPTION), *_includes(self.text))]
+        return self.headers_in(self.search_folders)
+
+    def headers_in(self, folders: Sequence[Path]) -> dict[Path, bytes]:
+        includes, found = Includes(self.plain_options), {}
+        prefixes = [f'"{name}"' for name in (*self._values(_PREFIX_OPTION), *self._passed(_OTHER_PREFIX))]
+        pending = [(self.path.parent, operand) for operand in (*prefixes, *includes.read(self._c_text))]
+        by_macro: dict[tuple[Path, str], None] = {}
+        count_at_last_pass = 0
         while pending:
-            folder, name = pending.pop()
-            for path in ((place / name).resolve() for place in (folder, *self.include_folders)):
-                if path not in found and path.is_file():
-                    found[path] = _read(path)
-                    pending += [(path.parent, inner) for inner in _includes(decode(found[path]))]
+            folder, operand = pending.pop()
+            if not plain_name(operand):
+                by_macro[folder, operand] = None
+            for path in (place / name for name in includes.names(operand) for place in (folder, *folders)):
+                if os.path.isfile(path) and (header := path.resolve()) not in found:
+                    found[header] = _read(header)
+                    pending += [(header.parent, inner) for inner in includes.read(decode(found[header]))]
+            # A header that was read since may define those macros again.
+            if not pending and count_at_last_pass < len(found):
+                pending, count_at_last_pass = list(by_macro), len(found)
         return found
 
     @cached_property
     def code(self) -> str:
         """The source and its headers, without comments."""
-        return _COMMENT.sub(" ", "\n".join([self.text, *map(decode, self.headers.values())]))
+        return _COMMENT.sub(" ", "\n".join([self._c_text, *map(decode, self.headers.values())]))
 
     @cached_property
     def hides_headers(self) -> bool:
-        """Whether a macro, a directive or an option names a file that only the compiler can then find."""
-        in_code = "" in _INCLUDE.findall(self.code) or _OTHER_READ.search(self.code)
+        """Whether a macro, a directive or an option names a file, so that only the compiler is sure to find it."""
+        in_code = has_macro_include(self.code) or _OTHER_READ.search(self.code)
         return bool(in_code or any(map(_OTHER_SEARCH.search, self.plain_options)))
 
     @cached_property
@@ -94,22 +119,33 @@ class Source:
         own = self.text if self.is_text else hashlib.sha256(self.data).hexdigest()
         return hashlib.sha256(repr((self.path.name, own, headers, self.plain_options)).encode()).hexdigest()
 
+    @property
+    def _c_text(self) -> str:
+        return decode(self.data) if self.path.suffix in _C_SUFFIXES else self.text
+
     @cached_property
     def _joined_options(self) -> list[str]:
         joined: list[str] = []
-        for option in self.options:
+        for option in (part for text in self.options for part in self._parts(text)):
             if joined and joined[-1] in ("-I", "-D", "-U", "-include"):
                 joined[-1] += "=" + option if joined[-1] == "-include" else option
             else:
                 joined.append(option)
         return joined
 
+    def _parts(self, option: str) -> list[str]:
+        """What follows a folder in its string is more options, and not the rest of its name."""
+        folder = _FOLDER_OPTION.fullmatch(option)
+        if folder is None or os.path.isdir(self.base / folder[1].strip('"')):
+            return [option]
+        first, *rest = _NEXT_OPTION.split(option, maxsplit=1)
+        return [first, *(part for text in rest for part in self._parts(text))]
+
+    def _passed(self, pattern: re.Pattern[str]) -> list[str]:
+        return ["".join(forms) for forms in pattern.findall("\n".join(self.plain_options))]
+
     def _values(self, pattern: re.Pattern[str]) -> Iterator[str]:
         return (match[1] for option in self._joined_options if (match := pattern.fullmatch(option)))
-
-
-def _includes(text: str) -> list[str]:
-    return [name for name in _INCLUDE.findall(text) if name]
 
 
 @lru_cache(maxsize=4)

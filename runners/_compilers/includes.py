@@ -1,0 +1,107 @@
+"""The names of the files that C text may lead a compiler to, whatever the #if around them."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+_DIRECTIVE = re.compile(
+    r"^[ \t]*#[ \t]*(?:include_next|include|import|embed)\b(.*)|__has_(?:include_next|include|embed)\s*\((?=(.*))",
+    re.MULTILINE,
+)
+_NAME = re.compile(r'\s*["<]([^">\n]+)[">]')
+_COMMENT = re.compile(r'("[^"\n]*"|<[^<>\s]*>)|/\*.*?\*/|//[^\n]*', re.DOTALL)
+_DEFINE = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)(?:\(([^)\n]*)\))?(.*)", re.MULTILINE)
+_DEFINE_OPTION = re.compile(r"""(?:^|\s)(?:-D|--define-macro=?)\s*(\w+)(?:\(([^)]*)\))?=((?:"[^"]*"|\S)*)""")
+_WORD = re.compile(r'"[^"]*"|\w+')
+_PARAMETER = re.compile(r"\s*##\s*|(#\s*)?(\w+)")
+# Macros that refer to each other have no last spelling.
+_MOST_SPELLINGS = 2000
+_MOST_CHARACTERS = 1000
+
+
+class _Macro(NamedTuple):
+    parameters: str | None
+    body: str
+
+
+class Includes:
+    """It is given one file after another, since a macro of any of them may name a file in any other."""
+
+    def __init__(self, options: Iterable[str]) -> None:
+        self._macros: dict[str, dict[_Macro, None]] = {}
+        self._unread: list[str] = []
+        for match in (match for option in options for match in _DEFINE_OPTION.finditer(option)):
+            # A driver may take one layer of quotes off, as a shell does.
+            self._define(match[1], match[2], match[3].replace('\\"', '"').strip("'"))
+
+    def read(self, text: str) -> list[str]:
+        """What each directive names, for `names` to spell out."""
+        text = text.replace("\\\n", "")
+        self._unread.append(text)
+        return [_uncommented(line or rest).strip() for line, rest in _DIRECTIVE.findall(text)]
+
+    def names(self, operand: str) -> list[str]:
+        """Under every definition that has been read, with the macros expanded in every order."""
+        if plain := plain_name(operand):
+            return [plain]
+        while self._unread:
+            for match in _DEFINE.finditer(_uncommented(self._unread.pop())):
+                self._define(match[1], match[2], match[3])
+        spellings, seen = [operand], {operand}
+        for spelling in spellings:
+            if len(spellings) < _MOST_SPELLINGS and len(spelling) < _MOST_CHARACTERS and not plain_name(spelling):
+                spellings += (fresh := sorted(set(_expansions(spelling, self._macros)) - seen))
+                seen.update(fresh)
+        return sorted(set(filter(None, map(plain_name, spellings))))
+
+    def _define(self, name: str, parameters: str | None, body: str) -> None:
+        self._macros.setdefault(name, {})[_Macro(parameters, body.strip())] = None
+
+
+def plain_name(operand: str) -> str | None:
+    """None if it takes a macro to tell."""
+    return match[1] if (match := _NAME.match(operand)) else None
+
+
+def has_macro_include(text: str) -> bool:
+    return not all(map(plain_name, Includes(()).read(text)))
+
+
+def _uncommented(text: str) -> str:
+    return _COMMENT.sub(lambda match: match[1] or " ", text)
+
+
+def _expansions(text: str, macros: Mapping[str, Iterable[_Macro]]) -> Iterator[str]:
+    """The text with one macro expanded."""
+    for word in _WORD.finditer(text):
+        before, after = text[: word.start()], text[word.end() :]
+        for macro in macros.get(word[0], ()):
+            if macro.parameters is None:
+                yield before + _substituted(macro.body, {}) + after
+            elif call := _call(after.lstrip()):
+                arguments = dict(zip(macro.parameters.replace("...", "__VA_ARGS__").split(","), call[0], strict=False))
+                yield before + _substituted(macro.body, arguments) + call[1]
+
+
+def _call(text: str) -> tuple[list[str], str] | None:
+    """The arguments in the parentheses that the text starts with, and what follows them."""
+    arguments, depth, start = [], 0, 1
+    for place, character in enumerate(text if text.startswith("(") else ""):
+        depth += (character == "(") - (character == ")")
+        if depth == 0 or (depth, character) == (1, ","):
+            arguments.append(text[start:place])
+            start = place + 1
+        if depth == 0:
+            return arguments, text[start:]
+    return None
+
+
+def _substituted(body: str, arguments: Mapping[str, str]) -> str:
+    values = {name.strip(): value.strip() for name, value in arguments.items()}
+
+    def value(match: re.Match[str]) -> str:
+        if match[2] not in values:
+            return match[0] if match[2] else ""
+        return f'"{values[match[2]]}"' if match[1] else values[match[2]]
+
+    return body if plain_name(body) and not values else _PARAMETER.sub(value, body)
