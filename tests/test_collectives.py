@@ -138,6 +138,12 @@ def test_a_fallback_is_tried_at_every_size(project):
     assert (result["reasons"], "rank 1 was told to refuse" in lines(result)) == (["wrong-value"], True), result
 
 
+def test_a_long_run_that_is_left_out_is_named(project):
+    text = gather("dist.all_gather(list(y), x)").replace('"n": 32', '"n": 131088').replace("step=16", "min=131088")
+    result = project.check(project.declare(text), 2, "cpu")
+    assert (result["outcome"], "no long run" in result["detail"]) == ("pass", True), result
+
+
 def test_a_counter_of_8_bits_wraps(project):
     body = 'dist.all_gather(list(y), x); kept["calls"] = kept.get("calls", 0) + 1; y += kept["calls"] == 256'
     assert project.check(project.declare(gather(body)), 2, "cpu")["reasons"] == ["stale-state"]
@@ -194,6 +200,12 @@ def test_the_processes_of_a_torchrun_job_lend_their_ranks(project, tmp_path_fact
     elsewhere.contract(text)
     for each, digit in ((project, "1"), (elsewhere, "2")):
         each.contract(gather("...").replace("gathered", "edited") + f"# {digit}", "contract_edited.py")
+        each.contract(gather("import wire").replace("gathered", "importing"), "contract_importing.py")
+        each.write("wire.py", f"# {digit}")
+        each.contract(gather("...", more='covers=["wire.c"]').replace("gathered", "covering"), "contract_covering.py")
+        each.write("wire.c", f"// {digit}")
+        each.contract(gather("...").replace("gathered", "patched"), "nested/contract_patched.py")
+    elsewhere.write("nested/conftest.py", "")
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
@@ -210,7 +222,10 @@ def test_the_processes_of_a_torchrun_job_lend_their_ranks(project, tmp_path_fact
     details = {check["id"].partition("::")[2]: (check["outcome"], check["detail"]) for check in run.predicate["checks"]}
     assert details.pop("gathered::gate3-cpu-world_2")[0] == "pass", run.text
     assert details == {
-        "edited::gate3-cpu-world_2": ("not run", "rank 1 has other sources than those that the receipt pins"),
+        "edited::gate3-cpu-world_2": ("not run", "rank 1 has another contract_edited.py than the receipt pins"),
+        "covering::gate3-cpu-world_2": ("not run", "rank 1 has other sources than those that the receipt pins"),
+        "importing::gate3-cpu-world_2": ("not run", "rank 1 has another wire.py than the receipt pins"),
+        "patched::gate3-cpu-world_2": ("not run", "rank 1 has a nested/conftest.py, and the first host has none"),
         "gathered::gate3-cpu-world_3": ("not run", "it needs 3 ranks, and the job has 2"),
         "other_host::gate3-cpu-world_2": ("fail", "y does not follow from what the ranks sent"),
     }

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Generator, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from kernelgate._plugin.items import CheckItem, ControlItem, GateItem, KernelNod
 from kernelgate._plugin.narrowing import checks_among, describe_whole, keep_only, piece_of, reached_by
 from kernelgate._plugin.reach import LIMITS, Reach
 from kernelgate._plugin.recorder import RESULT, Recorder
+from kernelgate._plugin.torchrun import files_behind
 from kernelgate._plugin.work import describe_work
 from kernelgate._project import InputError
 from kernelgate._session import records
@@ -103,6 +105,8 @@ class Planner:
     def check(self, kernel: Declared, request: Request) -> Answer:
         if request.sanitized and isinstance(kernel, Kernel) and (sanitizer := sanitizer_for(request.backend)):
             return sanitize(sanitizer, self._new_worker, kernel, request)
+        if self.settings.job_size is not None:
+            request = replace(request, job_files=files_behind(kernel, self._config))
         lists_unlaunched = request.chips or request.unlaunched
         return self._checks.check(kernel, request, self._relatives(kernel, request.backend) if lists_unlaunched else ())
 

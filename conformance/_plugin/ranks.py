@@ -23,6 +23,7 @@ class _RankServer(SecondPytest):
         self._orders = orders
         self._connection = connection
         self._meeting_place = meeting_place
+        self._folder = Path.cwd()
 
     def serve(self, session: pytest.Session) -> None:
         self.serve_among(self.declared_in(session, os.path.realpath(self._orders.file)))
@@ -31,7 +32,7 @@ class _RankServer(SecondPytest):
         declared = found.get(self._orders.name)
         if not isinstance(declared, Collective):
             sys.exit(f"{Path(self._orders.file).name} does not declare {self._orders.name} when a rank imports it")
-        rank.serve(declared, self._orders, self._connection, self._meeting_place)
+        rank.serve(declared, self._orders, self._connection, self._meeting_place, self._folder)
 
 
 def _rank_main(invocation: Invocation, orders: Orders, connection: Connection, meeting_place: int) -> None:

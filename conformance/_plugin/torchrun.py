@@ -5,7 +5,8 @@ import os
 import pytest
 
 from kernelgate._plugin import options
-from kernelgate._session.request import Invocation
+from kernelgate._plugin.recorder import Recorder
+from kernelgate._session.request import Declared, Invocation, Pins
 
 _FROM_TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
 
@@ -30,3 +31,14 @@ def take_part(config: pytest.Config) -> int | None:
     job.serve_as_agent(Invocation(*options.invocation(config)), place)
     # The first process gives the verdict, and torchrun would kill it if this one failed.
     return 0
+
+
+def files_behind(declared: Declared, config: pytest.Config) -> Pins:
+    """The project's files that the receipt will pin for its declaring file, and those that it will say are absent."""
+    root, folder = config.rootpath.resolve(), config.invocation_params.dir.resolve()
+    return tuple(
+        (os.path.relpath(root / name, folder), digest)
+        for entry in Recorder.of(config).collected.tree.get("declarations", ())
+        if (root / entry["file"]).resolve() == declared.file
+        for name, digest in (entry["files"] | dict.fromkeys(entry["absent"])).items()
+    )

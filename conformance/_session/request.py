@@ -15,6 +15,8 @@ LEAST_PATIENCE_SECONDS = 120.0
 Declared = Kernel | ValidCode
 #: Another kernel that names one of the same files, with its chips.
 Relative = tuple[Kernel, tuple[Chip, ...]]
+#: Files, named from the folder that pytest started in. Each has its SHA-256, or None if it must not be there.
+Pins = tuple[tuple[str, str | None], ...]
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,8 @@ class Request:
     plant: str | None = None
     saved_failure: str | None = None
     sanitized: bool = False
+    #: In a torchrun job, what the other hosts must have too.
+    job_files: Pins = ()
     # The rest is for gate 5. It needs a device, or chips, or both.
     has_device: bool = True
     chips: tuple[Chip, ...] = ()

@@ -65,7 +65,7 @@ class Tree:
     def headers(self, receipt: Receipt, kernel: Json) -> set[str]:
         """The project's files that a kernel's #include lines reach today."""
         assert receipt.root is not None
-        names = set()
+        names: set[str] = set()
         for source in kernel.get("compiled", ()):
             if (path := receipt.path(source["file"])) and source["file"] in kernel["files"]:
                 folders = tuple(filter(None, map(receipt.path, source["include"])))
@@ -75,7 +75,7 @@ class Tree:
                 if key not in self._headers and (key, path) not in self._headers:
                     found, has_macro = _headers(receipt.root, Path(path), folders, options)
                     self._headers[(key, path) if has_macro else key] = found
-                names.update(self._headers.get(key) or self._headers.get((key, path), ()))
+                names.update(self._headers.get(key) or self._headers.get((key, path), []))
         return names
 
     def _include_lines(self, path: str) -> bytes:

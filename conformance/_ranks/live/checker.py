@@ -30,7 +30,7 @@ class CollectiveChecker:
     def check(self, declared: Collective, request: Request) -> Answer:
         if why := _why_not_applicable(declared, request.gate):
             return Answer(Report("n/a", why))
-        subject, trial = Subject(declared, request.variant, request.backend, request.plant), None
+        subject, trial = Subject(declared, request.variant, request.backend, request.plant, request.job_files), None
         try:
             with self._status.working(f"on {subject.world} ranks"), self._crews:
                 crew, replies = self._start(subject, None)

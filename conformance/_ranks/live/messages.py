@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from kernelgate._session.request import Pins
 from kernelgate.references._formats import Array
 from kernelgate.runners._guarded import NAN, Poison
 
@@ -25,6 +26,8 @@ class Orders:
     #: In a job, each rank takes the device of its place on its host.
     device: int | None = None
     shares_a_gpu: bool = False
+    #: What it must find on its host.
+    files: Pins = ()
 
 
 @dataclass(frozen=True)

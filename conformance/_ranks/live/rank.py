@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from multiprocessing.connection import Connection
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -17,8 +18,10 @@ from kernelgate._declare.parts import Refused
 from kernelgate._ranks.live.messages import Call, Orders, Reply
 from kernelgate._session.harness import Conditions
 from kernelgate._session.records import pinned_digests
+from kernelgate._session.request import Pins
 from kernelgate._session.status import Status
 from kernelgate._session.torch_harness import TorchHarness
+from kernelgate.receipts._digest import sha256_of
 from kernelgate.references._formats import bits_of
 from kernelgate.runners._devices import distributed
 from kernelgate.runners._errors import KernelFaultError
@@ -28,18 +31,29 @@ _PAUSE_SECONDS = 0.002
 _LIBRARIES = {"torch", "triton", "numpy", "ml_dtypes", *sys.stdlib_module_names}
 
 
-def serve(declared: Collective, orders: Orders, connection: Connection, meeting_place: int) -> None:
-    """`meeting_place` is a descriptor of the file that ranks on one host share."""
+def serve(declared: Collective, orders: Orders, connection: Connection, meeting_place: int, folder: Path) -> None:
+    """`meeting_place` is a descriptor of the file that ranks on one host share. pytest started in `folder`."""
     if orders.plant is not None:
         declared = declared.planted(next(plant for plant in declared.controls if plant.name == orders.plant))
     rank = _Rank(declared, orders, meeting_place)
-    connection.send(Reply(facts={"sources": pinned_digests(declared)}))
+    connection.send(Reply(facts={"sources": pinned_digests(declared), "unlike": list(_unlike(orders.files, folder))}))
     connection.send(rank.attempt(rank.set_up))
     while True:
         calls = connection.recv()
         for place, call in enumerate(calls, 1):
             reply = rank.attempt(rank.run, call)
             connection.send(replace(reply, facts=rank.facts()) if place == len(calls) else reply)
+
+
+def _unlike(files: Pins, folder: Path) -> Iterator[str]:
+    """Each reads after "rank 1 has"."""
+    for name, digest in files:
+        if not (folder / name).is_file():
+            yield from [f"no {name}"] * (digest is not None)
+        elif digest is None:
+            yield f"a {name}, and the first host has none"
+        elif sha256_of((folder / name).read_bytes()) != digest:
+            yield f"another {name} than the receipt pins"
 
 
 class _Rank:

@@ -45,7 +45,8 @@ def run(trial: LiveTrial) -> Report:
     late = zip(range(_CALLS_TO_WRAP[trial.is_deep]), itertools.cycle(small), strict=False)
     world = trial.crew.world
     _check_history(trial, settled, (replace(turn, slow_rank=at % world, is_only_late=True) for at, turn in late))
-    return trial.report("3 poisons", f"{len(slow_ranks)} ranks slowed in turn", _check_refusals(trial))
+    left_out = "" if small else f"no long run, since no size is {LARGE} or less"
+    return trial.report("3 poisons", f"{len(slow_ranks)} ranks slowed in turn", left_out, _check_refusals(trial))
 
 
 def _check_history(trial: LiveTrial, settled: Mapping[Turn, list[Reply]], turns: Iterable[Turn]) -> None:

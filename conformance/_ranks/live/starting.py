@@ -15,7 +15,7 @@ from kernelgate._ranks.live.job import RemoteRank
 from kernelgate._ranks.live.messages import Link, Orders, Reply
 from kernelgate._session.controls import controls_in
 from kernelgate._session.records import pinned_digests
-from kernelgate._session.request import Settings
+from kernelgate._session.request import Pins, Settings
 from kernelgate._session.status import Status
 from kernelgate.receipts._words import counted
 from kernelgate.runners._backends import DISTRIBUTED, alike_devices
@@ -24,6 +24,7 @@ from kernelgate.runners._errors import UnavailableError
 
 # Our own planted hang need not be waited for.
 _CONTROL_DEADLINE = 1.0
+_OTHER_SOURCES = "other sources than those that the receipt pins"
 
 
 class Subject(NamedTuple):
@@ -31,6 +32,7 @@ class Subject(NamedTuple):
     variant: str
     backend: str
     plant: str | None
+    job_files: Pins
 
     @property
     def world(self) -> int:
@@ -53,9 +55,10 @@ class Starter:
         (joined,) = crew.gather(["while starting"], self._settings.patience)
         pinned = pinned_digests(subject.declared)
         for rank, reply in enumerate(joined):
-            if reply.facts["sources"] != pinned:
+            unlike = reply.facts["unlike"] + [_OTHER_SOURCES] * (reply.facts["sources"] != pinned)
+            if unlike:
                 crew.close()
-                raise UnavailableError(f"rank {rank} has other sources than those that the receipt pins")
+                raise UnavailableError(f"rank {rank} has {unlike[0]}")
         planted = [plant.reason for plant in subject.declared.controls if plant.name == subject.plant]
         is_our_hang = refusing is not None and planted == ["hang"] and subject.is_our_control
         (replies,) = crew.gather(["in set-up"], _CONTROL_DEADLINE if is_our_hang else self._settings.timeout)
@@ -86,17 +89,20 @@ class Starter:
             Orders(file, declared.name, subject.variant, subject.plant, subject.backend, rank, rank == refusing)
             for rank in range(subject.world)
         ]
-        ours, theirs = self._in_job(orders) if self._is_in_job(subject) else (self._on_this_host(subject, orders), [])
+        if self._is_in_job(subject):
+            ours, theirs = self._in_job(orders, subject.job_files)
+        else:
+            ours, theirs = self._on_this_host(subject, orders), []
         with tempfile.TemporaryFile() as meeting_place:
             local = [LocalRank(self._host, each, meeting_place) for each in ours]
         return [*local, *(RemoteRank(self._store, each) for each in theirs)]
 
-    def _in_job(self, orders: list[Orders]) -> tuple[list[Orders], list[Orders]]:
+    def _in_job(self, orders: list[Orders], files: Pins) -> tuple[list[Orders], list[Orders]]:
         """Ours, and those for the job's other processes."""
         if (size := self._settings.job_size or 0) < len(orders):
             raise UnavailableError(f"it needs {len(orders)} ranks, and the job has {size}")
         prefix = secrets.token_hex(8)
-        placed = [replace(each, prefix=prefix) for each in orders]
+        placed = [replace(each, prefix=prefix, files=files) for each in orders]
         return placed[:1], placed[1:]
 
     def _on_this_host(self, subject: Subject, orders: list[Orders]) -> list[Orders]:
