@@ -86,6 +86,16 @@ def test_without_a_policy_a_narrowed_run_says_so(checkout):
     checkout.verify(narrowed, "--no-policy").holds("not asked")
 
 
+def test_what_is_required_beside_a_policy_takes_nothing_from_it(checkout):
+    def only_for_cuda(run):
+        run["declarations"][0]["kernels"][0]["backends"] = ["cuda"]
+
+    checkout.policy('backends = ["opencl"]')
+    receipt = checkout.receipt("run.json", only_for_cuda)
+    for more in ([], ["--require=gate5:sm_80"]):
+        checkout.verify(receipt, *more).fails("no run of gate1, gate2, gate3, gate4 on cuda for row_sum")
+
+
 def test_gates_on_different_backends_do_not_add_up_to_one(checkout):
     checkout.policy()
     parts = checkout.receipt("a.json", without("row_sum::gate3")), checkout.receipt("b.json", on_gpu, only("gate3"))
@@ -280,6 +290,13 @@ class TestBaseBranch:
     [
         ('backends = ["cuda"]', 'backends = ["cuda", "opencl"]', []),
         ("", 'backends = ["cuda"]', []),
+        ('backends = ["cuda"]', 'require = ["cuda", "gate5:sm_80"]', []),
+        (
+            'backends = ["opencl"]',
+            'require = ["opencl", "gate5:sm_80"]',
+            ["a kernel that is declared for sm_80 alone no longer needs gate1, gate2, gate3, gate4"],
+        ),
+        ("gates = [3]", 'require = ["gate3", "gate5:hip"]', []),
         ('backends = ["cuda"]', "", ["the policy no longer requires all five gates on cuda"]),
         ("", 'paths = ["a"]', ["the policy no longer covers the whole project"]),
         ('exclude = ["a"]', 'exclude = ["a/b", "c"]', ["the policy now excludes c"]),

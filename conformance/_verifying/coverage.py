@@ -124,7 +124,9 @@ class Coverage:
         titles = Counter(key.rpartition("::")[2] for key in self._declared)
         for key, declared in self._declared.items():
             title = name if titles[name := key.rpartition("::")[2]] == 1 else key
-            asked, anywhere = self._asked(declared)
+            asked, anywhere = self._asked(declared, self._requirements)
+            # A place that only `--require` names must not excuse a kernel from what the policy asks of it anywhere.
+            anywhere |= self._asked(declared, self._policy.requirements)[1]
             users.update({word for place in asked for word in (place.backend, place.chip) if word})
             for variant in declared.variants:
                 places = {place: set(gates) for place, gates in asked.items()}
@@ -149,11 +151,13 @@ class Coverage:
         if not self.counts["covered"] and not self.counts["blocked"] and not self.problems:
             self.problems.append(Problem("enough", "nothing", "no receipt has a check that was asked for"))
 
-    def _asked(self, declared: _Declared) -> tuple[dict[Place, set[str]], set[str]]:
+    def _asked(
+        self, declared: _Declared, requirements: Sequence[Requirement]
+    ) -> tuple[dict[Place, set[str]], set[str]]:
         """The gates that a kernel needs in each place, and those that it needs on any one backend."""
         asked: dict[Place, set[str]] = {}
         anywhere: set[str] = set()
-        for requirement in self._requirements:
+        for requirement in requirements:
             gates = {gate for gate in requirement.gates if declared.gates is None or gate in declared.gates}
             chips = [
                 place
@@ -168,7 +172,7 @@ class Coverage:
             if not (requirement.backends or requirement.chips):
                 anywhere |= gates
         if not asked:
-            wanted = {gate for requirement in self._requirements for gate in requirement.gates}
+            wanted = {gate for requirement in requirements for gate in requirement.gates}
             anywhere = wanted.intersection(declared.gates or wanted)
         return asked, anywhere
 

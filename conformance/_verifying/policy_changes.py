@@ -4,7 +4,7 @@ import datetime
 from collections.abc import Iterator
 
 from kernelgate._verifying.policy import Policy, lies_in
-from kernelgate._verifying.requirements import say_gates
+from kernelgate._verifying.requirements import BACKENDS, say_gates
 
 _ANY_BACKEND = "one backend of each kernel"
 
@@ -14,7 +14,13 @@ def relaxations(base: Policy | None, head: Policy | None) -> list[str]:
         return ["the policy was removed"] if base else []
     if base is None:
         return [f"new waiver for {waiver}: {waiver.reason}" for waiver in head.waivers]
-    return [*_waivers(base, head), *_requirements(base, head), *_reach(base, head), *_signatures(base, head)]
+    return [
+        *_waivers(base, head),
+        *_requirements(base, head),
+        *_new_places(base, head),
+        *_reach(base, head),
+        *_signatures(base, head),
+    ]
 
 
 def _waivers(base: Policy, head: Policy) -> Iterator[str]:
@@ -35,6 +41,26 @@ def _requirements(base: Policy, head: Policy) -> Iterator[str]:
             still = still | set.intersection(*kept.values())
         if dropped := gates - still:
             yield f"the policy no longer requires {say_gates(dropped)} on {place}"
+
+
+def _new_places(base: Policy, head: Policy) -> Iterator[str]:
+    """A kernel of no named place needs every gate that is asked anywhere, so naming its place can ask less of it."""
+    before, after = _gates_by_place(base), _gates_by_place(head)
+    named = {_backend_of(place) for place in before}
+    for place, gates in after.items():
+        if place != _ANY_BACKEND and (backend := _backend_of(place)) not in named:
+            still = gates | after.get(backend, set()) | after.get(_ANY_BACKEND, set())
+            if dropped := set().union(*before.values()).intersection(set().union(*after.values())) - still:
+                yield f"a kernel that is declared for {place} alone no longer needs {say_gates(dropped)}"
+
+
+def _backend_of(place: str) -> str:
+    """A project's own chip stands for itself, since a receipt keeps the policy without the chips' rows."""
+    if place in (*BACKENDS, _ANY_BACKEND):
+        return place
+    from kernelgate.runners._chips import table
+
+    return chip.backend if (chip := table.built_in().get(place.lower())) else place
 
 
 def _gates_by_place(policy: Policy) -> dict[str, set[str]]:

@@ -1,6 +1,7 @@
 """Find the files that declare kernels, by reading them and never running them.
 
-A name is a *declarer* if calling it may reach `kg.kernel`: that itself, an alias, or a function that mentions one.
+A name is a *declarer* if calling it may reach one of ours, such as `kg.kernel`: that itself, an alias, or a function
+that mentions one.
 """
 
 import ast
@@ -13,6 +14,7 @@ from kernelgate._repository import files_under
 from kernelgate._session.imports import parse
 
 _OURS = "kernelgate"
+_DECORATORS = ("kernel", "collective")
 _IMPORT = re.compile(rb"^[ \t]*(?:from|import)[ \t](?:[^\n(\\]|\\\r?\n|\([^)]*\))*", re.MULTILINE)
 _WORD = re.compile(rb"\w+")
 # Modules that import each other would otherwise make ever longer names.
@@ -42,7 +44,7 @@ def declaring_files(root: Path) -> dict[str, Found]:
                 if Path(name).name.startswith("contract_"):
                     found[name] = Found()
     # Modules go by the last part of their names, since only a run knows what is on sys.path.
-    exports = {_OURS: {"kernel", "valid"}}
+    exports = {_OURS: {*_DECORATORS, "valid"}}
     trees: dict[str, ast.Module | None] = {}
     pending = mentioning
     while pending:
@@ -152,14 +154,14 @@ class _Module:
             if isinstance(node, ast.Import):
                 if alias.name == _OURS or (alias.name.startswith(f"{_OURS}.") and not alias.asname):
                     self._bind(alias.asname or _OURS, "", self._exports[_OURS])
-                    self._plain.add(f"{alias.asname or _OURS}.kernel")
+                    self._plain.update(f"{alias.asname or _OURS}.{name}" for name in _DECORATORS)
                 continue
             names = self._exports.get(node.module.rpartition(".")[2] if node.module else self._package, set())
             if alias.name == "*":
                 self.declarers |= names
             else:
                 self._bind(local, alias.name, names)
-            if (node.module, alias.name) == (_OURS, "kernel"):
+            if node.module == _OURS and alias.name in _DECORATORS:
                 self._plain.add(local)
 
     def _bind(self, local: str, source: str, names: set[str]) -> None:
