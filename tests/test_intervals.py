@@ -198,6 +198,25 @@ def test_an_error_is_the_least_before_the_store_over_the_allowance():
     assert wrong == pytest.approx(2.0**-8 / expected.radius[0, 1], rel=1e-3)
 
 
+def test_the_root_of_a_negative_zero_may_be_inverted_to_either_infinity():
+    op = kg.op(x="n", out={"y": "n"})(lambda f, x: f.rsqrt(x))(dtype="f32")
+    expected = intervals(op, x=[-0.0, -(2.0**-140), 0.0, -1.0, 2.0**-140])
+    assert expected.admits(np.full(5, -np.inf)).tolist() == [True, True, False, False, False]
+    assert expected.unjudged.tolist() == [True, True, False, False, False]
+
+
+@pytest.mark.parametrize("formula", [lambda x, c: x * c, lambda x, c: x + c, lambda x, c: x - c, lambda x, c: c - x])
+def test_a_long_integer_in_arithmetic_is_rounded_as_its_float_is(formula):
+    ops = [kg.op(x="n", out={"y": "n"})(lambda f, x, c=c: formula(x, c))(dtype="f32") for c in (10**11, 1e11)]
+    assert len({intervals(op, x=[3.0]).radius[0] for op in ops}) == 1
+
+
+def test_a_shift_of_integers_is_exact():
+    op = kg.op(x="n: i32", k="n: i32", out={"y": "n: i32"})(lambda f, x, k: x * f.two_to(k) + 1)(dtype="f32")
+    expected = intervals(op, x=[2**23 + 1], k=[6])
+    assert (expected.low[0], expected.high[0]) == (2**29 + 65,) * 2
+
+
 def test_fast_math_widens_tanh():
     op, values, shape = ref.gelu(dtype="f32", approximate="tanh"), {"x": np.ones((1, 1))}, {"rows": 1, "n": 1}
     assert expect(op, values, shape, FAST_MATH)["y"].radius > 100 * expect(op, values, shape)["y"].radius

@@ -24,7 +24,7 @@ class Node:
     detail: Any = None
 
     def __add__(self, other: Term) -> Node:
-        pair = (self, as_node(other))
+        pair = (self, _in_arithmetic(other))
         # The denominator of a sigmoid overflows by design, and every kernel's does so alike.
         saturates = {node.kind for node in pair} == {"exp", "constant"}
         return combine("add", *pair, detail=saturates)
@@ -35,13 +35,13 @@ class Node:
         return combine("negate", self)
 
     def __sub__(self, other: Term) -> Node:
-        return self + -as_node(other)
+        return self + -_in_arithmetic(other)
 
     def __rsub__(self, other: Term) -> Node:
         return -self + other
 
     def __mul__(self, other: Term) -> Node:
-        return product((self, as_node(other)))
+        return product((self, _in_arithmetic(other)))
 
     __rmul__ = __mul__
 
@@ -108,6 +108,11 @@ def as_node(term: object) -> Node:
     if isinstance(term, Real):
         return Node("constant", detail=term if isinstance(term, int) else float(term))
     raise DeclarationError(f"a formula holds operands and numbers, not {type(term).__name__}")
+
+
+def _in_arithmetic(term: object) -> Node:
+    """An integer that fp32 cannot hold is rounded like any other constant. As a choice of `where`, it stays whole."""
+    return as_node(float(term) if isinstance(term, int) and abs(term) > (term & -term) << 24 else term)
 
 
 def combine(kind: str, *terms: Term, detail: Any = None) -> Node:

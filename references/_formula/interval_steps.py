@@ -132,8 +132,10 @@ class IntervalSteps:
         return Interval(*widened(np.sqrt(x.low), np.sqrt(x.high), self._allowances.sqrt), x.nan)
 
     def rsqrt(self, x: Interval) -> Interval:
-        x = _not_negative(x)
-        return Interval(*widened(1 / np.sqrt(x.high), 1 / np.sqrt(x.low), self._allowances.rsqrt), x.nan)
+        size = _not_negative(x)
+        inverse = Interval(*widened(1 / np.sqrt(size.high), 1 / np.sqrt(size.low), self._allowances.rsqrt), size.nan)
+        # IEEE 754 gives -Inf for -0, and so for what flushes to it. A kernel may also hold that zero as +0.
+        return unjudged((x.high == 0) & np.signbit(x.low), inverse)
 
     def tanh(self, x: Interval) -> Interval:
         return _saturating(np.tanh, x, self._allowances.tanh_absolute)

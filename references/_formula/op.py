@@ -29,7 +29,7 @@ _WHOLE_KINDS = {
     "dot",
     "cumsum",
 }
-_WHOLE_KINDS |= {"max", "argmax", "merge", "take", "repeat", "position", "size", *_TOPS}
+_WHOLE_KINDS |= {"max", "argmax", "merge", "take", "repeat", "position", "size", "two_to", *_TOPS}
 
 
 @dataclass(frozen=True)
