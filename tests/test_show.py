@@ -26,11 +26,12 @@ from kernelgate._cli.main import main
 from kernelgate.receipts import _statement
 from kernelgate.receipts._compare.runs import compare
 from kernelgate.receipts._render.changes import changes_as_markdown
+from kernelgate.receipts._render.chips import Chip, Usage
 from kernelgate.receipts._render.escaping import cell, code, fenced
 from kernelgate.receipts._render.markdown import as_markdown
 from kernelgate.receipts._render.page import as_html
 from kernelgate.receipts._render.report import Report
-from kernelgate.receipts._render.terminal import as_terminal
+from kernelgate.receipts._render.terminal import as_terminal, headroom_line
 from kernelgate.receipts._summary import summary_lines
 
 TESTS = Path(__file__).parent
@@ -111,10 +112,19 @@ def test_the_first_line_is_the_verdict_and_why(show, change, start):
     assert show("terminal", run)[1].startswith(start)
 
 
+def test_rounding_never_makes_a_launch_seem_to_fit():
+    usage = Usage("norm", "f", {}, "shared-memory", 101_400, 101_376)
+    assert "uses 101% of shared-memory" in headroom_line(Chip("sm_86", has_run=False, usages=[usage]))
+
+
 def test_a_chip_that_the_kernels_ran_on_is_not_listed_as_not_run(show):
     run = sample()
     run["devices"][0]["compiler"] = "NVRTC 13.0 for sm_120"
     assert "- Chips not run: `sm_80`: `only limits were checked`\n" in show("markdown", run)[1]
+    idle = copy.deepcopy(run)
+    for row in (row for row in idle["checks"] if row["gate"] != "gate5"):
+        end_as(row, "not run")
+    assert "- Chips not run: `sm_80, sm_120`: `only limits were checked`\n" in show("markdown", idle)[1]
     run["checks"] = [row for row in run["checks"] if row["gate"] != "gate5"]
     text = show("markdown", run)[1]
     assert "- Chips not run: `sm_80, sm_120`: `limits not checked" in text

@@ -42,7 +42,7 @@ class Receipt:
     problems: list[Problem] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     stale_kernels: set[str] = field(default_factory=set)
-    #: Checks that other receipts have made again, under today's settings.
+    #: Checks that were made under other settings than today's, and so count for nothing.
     superseded: set[str] = field(default_factory=set)
     #: The declaring files that would declare today what they did then.
     current_files: set[str] = field(default_factory=set)

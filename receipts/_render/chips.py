@@ -63,7 +63,8 @@ class Chip:
 def chips_of(predicate: Json, rows: Iterable[Row]) -> list[Chip]:
     """Worst first, then the devices at hand, then by name."""
     devices = {(each["backend"], each["runner"], each.get("id")): each for each in predicate["devices"]}
-    launched = {(check["backend"], check["runner"]) for check in predicate["checks"] if check["gate"] != "gate5"}
+    ran = (check for check in predicate["checks"] if check["gate"] != "gate5" and check["outcome"] != "not run")
+    launched = {(check["backend"], check["runner"]) for check in ran}
     compilers = (text(device.get("compiler")) for key, device in devices.items() if key[:2] in launched)
     at_hand = {match[1] for compiler in compilers if (match := _COMPILED_FOR.search(compiler))}
     chips: dict[tuple[bool, str], Chip] = {}
@@ -97,6 +98,11 @@ def chips_of(predicate: Json, rows: Iterable[Row]) -> list[Chip]:
         chip.usages.sort(key=lambda usage: -(usage.share or 0))
     ranked = sorted(chips, key=lambda key: (chips[key].outcome != "fail", key[0], _natural(key[1])))
     return [chips[key] for key in ranked]
+
+
+def percent(share: float | None) -> str:
+    """Rounding never makes a launch seem to fit."""
+    return "\N{EN DASH}" if share is None else f"{max(share, 1.01) if share > 1 else share:.0%}"
 
 
 def _usage(row: Row, function: str, figures: Json) -> Usage:

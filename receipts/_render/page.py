@@ -13,6 +13,7 @@ from kernelgate.receipts._optional import text
 from kernelgate.receipts._privacy import printable
 from kernelgate.receipts._render import plots
 from kernelgate.receipts._render.budget import counted
+from kernelgate.receipts._render.chips import percent
 from kernelgate.receipts._render.escaping import shortened
 from kernelgate.receipts._render.matrix import Row, worst
 from kernelgate.receipts._render.report import Report, overall, tally
@@ -46,7 +47,7 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters |= {"counted": counted, "ratio": plots.ratio_text, "shortened": shortened, "text": text}
-    environment.filters |= {"figure": _figure, "share": _share, "outcome": lambda outcome: worst([outcome])}
+    environment.filters |= {"figure": _figure, "share": percent, "outcome": lambda outcome: worst([outcome])}
     environment.globals |= {"plots": plots, "by_error": _by_error}
     return environment.get_template("page.html")
 
@@ -67,8 +68,3 @@ def _by_error(rows: Sequence[Row]) -> list[tuple[Row, str]]:
 
 def _figure(value: float | None) -> str:
     return "\N{EN DASH}" if value is None else f"{value:,.0f}"
-
-
-def _share(value: float | None) -> str:
-    """Rounding never makes a launch seem to fit."""
-    return "\N{EN DASH}" if value is None else f"{max(value, 1.01) if value > 1 else value:.0%}"

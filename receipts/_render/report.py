@@ -75,7 +75,7 @@ class Report:
 
     @property
     def is_of_gates(self) -> bool:
-        return bool(self.predicate.get("checker", "gates") == "gates")
+        return bool(self.predicate["checker"] == "gates")
 
     @property
     def noun(self) -> str:

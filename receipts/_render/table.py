@@ -33,7 +33,7 @@ def render_table(predicate: Json, width: int, *, colour: bool) -> str:
     titles = ["output", "backend", *gates.values()]
     lines = [line for row in rows_of(predicate) for line in _lines(row, list(gates))]
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    table.add_column("kernel" if predicate.get("checker", "gates") == "gates" else "subject", overflow="fold")
+    table.add_column("kernel" if predicate["checker"] == "gates" else "subject", overflow="fold")
     # Only names fold. Rather than cut an outcome, the table grows past the terminal.
     needed = _LEAST_NAME_WIDTH
     shown = [place for place in range(1, len(titles) + 1) if any(line[place] for line in lines)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from kernelgate.receipts._render.chips import Chip
+from kernelgate.receipts._render.chips import Chip, percent
 from kernelgate.receipts._render.escaping import for_log, one_line
 from kernelgate.receipts._render.report import Report, overall, tally
 from kernelgate.receipts._render.table import render_table
@@ -43,7 +43,8 @@ def _blocks(report: Report, width: int, colour: bool) -> Iterator[str]:
 def headroom_line(chip: Chip) -> str:
     line = f"{chip.name}: {chip.outcome}"
     if chip.usages and (share := (tightest := chip.usages[0]).share) is not None:
-        line += f"; {tightest.kernel} uses {share:.0%} of {tightest.rule} ({tightest.used:,} of {tightest.limit:,})"
+        line += f"; {tightest.kernel} uses {percent(share)} of {tightest.rule}"
+        line += f" ({tightest.used:,} of {tightest.limit:,})"
     if chip.spilling:
         line += f"; spills in {chip.spilling} of {len(chip.usages)} functions"
     return line

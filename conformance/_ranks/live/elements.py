@@ -32,7 +32,7 @@ class Elements:
         return np.asarray(((got & ~sign) == 0) & self.admits(terms, got ^ sign))
 
     def first_unlike(self, ours: Array, theirs: Array) -> tuple[int, ...] | None:
-        """Where bits differ. In a reduction, NaNs are alike, since two operands may meet either way round."""
+        """Where bits differ. Operands may meet either way round, so NaNs are alike, and in max and min, zeros."""
         unlike = ours != theirs
         if self._op.reduction and self.format.is_float and unlike.any():
             first, second = self.values(ours), self.values(theirs)
