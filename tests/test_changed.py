@@ -40,6 +40,8 @@ def test_each_kind_of_change_reaches_its_kernel_and_no_other(checkout):
         checkout.write(f"{name}/second/a.h", '#include "b.h"\n')
         checkout.write(f"{name}/second/b.h", "")
     declare(checkout, "macro", "#include HEADER\n")
+    declare(checkout, "walking", before="import pathlib\nlist(pathlib.Path('walking').rglob('*.cl'))\n")
+    checkout.write("walking/gone/deep/more.cl", "")
     declare(checkout, "imported", before="import tiles\n")
     declare(checkout, "no_module", before="try: import tuning\nexcept ImportError: pass\n")
     declare(checkout, "covered", more='covers=["table.txt"]')
@@ -71,6 +73,7 @@ def test_each_kind_of_change_reaches_its_kernel_and_no_other(checkout):
     for name in ("conftest/conftest.py", "shadowed/first/a.h", "untouched/notes.txt"):
         checkout.write(name, "")
     checkout.write("settings/pyproject.toml", '[tool.kernelgate]\nunlaunched = "list"\n')
+    shutil.rmtree("walking/gone")
     for name in ("deleted/first/a.h", "no_module/tuning.py", "no_conftest/conftest.py", "counted/other.py"):
         (checkout.path / name).unlink()
     declared = {path.parent.name for path in checkout.path.glob("*/contract_*.py")}

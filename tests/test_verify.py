@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from sample_receipts import HOSTILE, assert_inert
-from sources import SUM
+from sources import SUM, row_sum
 from test_receipts import SCHEMA, leaves
 from verifying import CHIPS, FROZEN, STATEMENT, Checkout, ending, on_gpu, only
 
@@ -146,6 +146,36 @@ class TestARealRun:
         checkout.verify("receipt.json").fails("tool.kernelgate.chips changed since the run; run gate 5 of first, own")
 
 
+def test_a_new_file_at_any_depth_of_a_walk_makes_it_stale(project, monkeypatch, capsys):
+    walks = {
+        "globbed": 'glob.glob("globbed/**/*.cl", root_dir=HERE, recursive=True)',
+        "starred": 'HERE.glob("starred/**/*.cl")',
+        "rglobbed": '(HERE / "rglobbed").rglob("*.cl")',
+        "walked": '[f"{place}/{name}" for place, _, names in os.walk(HERE / "walked") for name in names]',
+        "flat": 'HERE.glob("flat/*.cl")',
+    }
+    checkout = Checkout(project.path, monkeypatch, capsys)
+    project.write(".gitignore", "build\n__pycache__")
+    for name, walk in walks.items():
+        project.write(f"{name}/sum.cl", SUM)
+        declaration = row_sum(name).replace('"sum.cl"', "source")
+        opening = f"import glob, os, pathlib\nHERE = pathlib.Path(__file__).parent\n(source,) = {walk}\n"
+        project.contract(opening + declaration, f"contract_{name}.py")
+    checkout.commit()
+    gate5 = ("-m", "gate5", "--backend=opencl", "--kg-in-process")
+    assert project.pytest(*gate5).status == 0
+    for name in walks:
+        checkout.write(f"{name}/build/ignored.cl", "")
+        checkout.write(f"{name}/new/notes.txt", "")
+    checkout.verify("receipt.json").holds()
+    for name in walks:
+        checkout.write(f"{name}/new/deep/more.cl", "")
+    assert checkout.verify("receipt.json").fails().problems() == [
+        f"not fresh: {name}/new/deep/more.cl is new in a folder that contract_{name}.py lists; run {name} again"
+        for name in sorted(walks.keys() - {"flat"})
+    ]
+
+
 def test_a_run_of_gate_5_brings_a_gpus_receipt_up_to_date_with_the_served_chips(checkout):
     def for_other_chips(run):
         run["declarations"][0]["settings"] = {"chips": "0" * 64}
@@ -266,6 +296,8 @@ def test_an_odd_value_under_a_right_hash_gives_an_answer_and_no_traceback(checko
         ("from kernelgate import kernel as k\nif gpu:\n    @k(op)\n    def a(): ...", ["a"]),
         ("import kernelgate\nfor name in names:\n    kernelgate.kernel(op, name=name)(launch)", []),
         ("import kernelgate as kg\nkg.valid('a.mlir')", []),
+        ("import kernelgate as kg\nif has_dist:\n    @kg.collective(op)\n    def a(): ...", ["a"]),
+        ("from kernelgate import collective\n@collective(op)\ndef a(): ...", ["a"]),
         ("from lib.helper import declare\n@declare(op)\ndef a(): ...", []),
         ("from lib import helper\nmade = [helper.declare(op)(launch) for op in ops]", []),
         ("import kernelgate as kg\ndef broken(:", []),

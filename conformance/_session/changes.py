@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kernelgate._declare.kernel import Kernel
 from kernelgate._project import FILE, InputError
-from kernelgate._repository import changed_since, files_under, read_at, top_of
+from kernelgate._repository import ANY_DEPTH, changed_since, files_under, read_at, top_of
 from kernelgate._session.request import Declared
 from kernelgate.receipts._digest import Json
 from kernelgate.runners._compilers.sources import Source, decode
@@ -63,7 +63,7 @@ class Changes:
         patterns = [str(self._path(pattern)) for pattern in declaration["listed"]]
         if self._any_changed([*map(self._path, names), *settings]):
             return True
-        if any(path.match(pattern) for pattern in patterns for path in self._changed):
+        if any(_fits(path, pattern) for pattern in patterns for path in self._changed):
             return True
         # No pin names a module or a table that is gone, and the code may go on without it.
         code = (_text(self._path(name)) for name in declaration["files"] if name.endswith(".py"))
@@ -100,6 +100,11 @@ class Changes:
 
     def _path(self, name: str) -> Path:
         return Path(os.path.normpath(self._root / name))
+
+
+def _fits(path: Path, pattern: str) -> bool:
+    folder, is_walked, name = pattern.partition(ANY_DEPTH)
+    return path.is_relative_to(folder) and path.match(name) if is_walked else path.match(pattern)
 
 
 def _searched(source: Source) -> Iterator[Path]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from kernelgate._declare.kernel import REGISTRY, Kernel
 from kernelgate._project import InputError
-from kernelgate._repository import belongs, files_under, ignored, top_of
+from kernelgate._repository import ANY_DEPTH, belongs, files_under, ignored, matching, top_of
 from kernelgate._session.imports import Imports
 from kernelgate._verifying.policy import policy_in_tree, policy_record
 from kernelgate._verifying.settings import settings_digests
@@ -93,7 +93,7 @@ class _Declarations:
             "files": {self._name(path): self._digest(path) for path in sorted(files)},
             "settings": settings,
             "absent": [self._name(path) for path in sorted(self._would_load(file, files)) if not path.is_file()],
-            "listed": self._listed((path for path in paths if path.is_dir()), used),
+            "listed": self._listed((path for path in paths if path.is_dir() or path.name == "**"), used),
             "symlinks": {
                 self._name(link): self._name(target)
                 for link, target in self._symlinks.items()
@@ -102,15 +102,16 @@ class _Declarations:
         }
 
     def _listed(self, folders: Iterable[Path], used: set[Path]) -> dict[str, list[str]]:
-        """Of each folder that was listed, the files that are like those in use: as deep, and of the same suffix."""
+        """Of each folder that was listed, the files with the suffix of one in use, and as deep unless it was walked."""
+        tops = [(folder.parent, ANY_DEPTH) if folder.name == "**" else (folder, "") for folder in folders]
         patterns = {
-            (folder, "*/" * (len(path.parts) - len(folder.parts) - 1) + f"*{path.suffix}")
-            for folder in folders
+            (folder, (depth or "*/" * (len(path.parts) - len(folder.parts) - 1)) + f"*{path.suffix}")
+            for folder, depth in tops
             for path in used
             if path.is_relative_to(folder) and (path.suffix not in ("", ".py") or path in self._imports.computed)
         }
         return {
-            self._name(folder / pattern): sorted(map(self._name, folder.glob(pattern)))
+            self._name(folder / pattern): sorted(map(self._name, matching(folder, pattern)))
             for folder, pattern in sorted(patterns)
         }
 

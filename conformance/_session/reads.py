@@ -4,6 +4,8 @@ A loop over a folder or a table of shapes decides which kernels there are, as mu
 """
 
 import contextlib
+import glob
+import itertools
 import os
 import sys
 from collections.abc import Iterator
@@ -11,15 +13,19 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from kernelgate._repository import belongs
+from kernelgate._repository import ANY_DEPTH, belongs
 
-_EVENTS = frozenset(("open", "os.listdir", "os.scandir", "exec"))
+_WALKS = ("os.walk", "os.fwalk", "pathlib.Path.walk", "pathlib.Path.rglob", "pathlib.Path.glob", "glob.glob/2")
+_EVENTS = frozenset(("open", "os.listdir", "os.scandir", "exec", *_WALKS))
 # What these open is their own business, whoever called them.
 _MACHINERY = ("importlib", "_frozen_importlib", "_frozen_importlib_external", "_pytest")
 
 
 class Reads:
-    """`paths` holds what each module's file has opened or listed, and `loaded` the files of code that it has run."""
+    """`paths` holds what each module's file has opened or listed, and `loaded` the files of code that it has run.
+
+    A folder that it has walked to any depth is there as `FOLDER/**`.
+    """
 
     def __init__(self, top: Path) -> None:
         self._top = top
@@ -52,6 +58,9 @@ class Reads:
                 name = getattr(arguments[0], "co_filename", "")
                 if name.endswith(".py") and belongs(path := Path(name).resolve(), self._top):
                     self._note(self.loaded, path, self._reader(sys._getframe(1), ()))
+            elif event in _WALKS:
+                if folder := _walked(event, *arguments):
+                    self._note(self.paths, folder.resolve() / ANY_DEPTH, self._reader(sys._getframe(1), _MACHINERY))
             # We pin the sources that we open, but a pattern that we expand is the user's.
             elif reader := self._reader(
                 sys._getframe(1), (*_MACHINERY, "kernelgate") if event == "open" else _MACHINERY
@@ -72,3 +81,16 @@ class Reads:
                 return file
             frame = frame.f_back
         return None
+
+
+def _walked(event: str, *arguments: Any) -> Path | None:
+    """The folder below which one of `_WALKS` looks at every depth, if it does."""
+    first = os.fsdecode(arguments[0])
+    if event.endswith("walk"):
+        return Path(first)
+    if event == "glob.glob/2":
+        folder, pattern = Path(os.fsdecode(arguments[2] or ".")), Path(first if arguments[1] else "")
+    else:
+        folder, pattern = Path(first), Path(ANY_DEPTH * event.endswith("rglob"), arguments[1])
+    plain = itertools.takewhile(lambda part: glob.escape(part) == part, pattern.parts)
+    return folder.joinpath(*plain) if "**" in pattern.parts else None

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from kernelgate._repository import belongs, top_of
+from kernelgate._repository import belongs, matching, top_of
 from kernelgate._verifying.receipt import Receipt
 from kernelgate._verifying.settings import settings_digests
 from kernelgate.receipts._digest import Json, sha256_of
@@ -109,8 +109,8 @@ def _headers(root: Path, path: Path, folders: Sequence[str], options: tuple[str,
 
 def _matches(pattern: str | None) -> Iterator[str]:
     folder, star, rest = (pattern or "").partition("/*")
-    if star and "**" not in star + rest:
-        yield from map(str, Path(folder).glob(f"*{rest}"))
+    if star:
+        yield from map(str, matching(Path(folder), f"*{rest}"))
 
 
 def _state(path: str, digest: str) -> str | None:
