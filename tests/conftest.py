@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 from kernelgate._declare.kernel import REGISTRY
 from kernelgate._session.checks import Checker
@@ -25,6 +26,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Hypothesis also draws the literals of whichever of our modules are loaded, so examples would follow the tests' order.
+if hasattr(providers, "_get_local_constants"):
+    providers._get_local_constants = providers.Constants
 
 PREAMBLE = "import numpy as np\nimport pytest\nimport kernelgate as kg\nfrom kernelgate import references as ref\n"
 EXCUSED_SKIPS = ("Skipped: needs an NVIDIA GPU", "Skipped: large:")
@@ -52,6 +56,12 @@ def pytest_make_collect_report():
 @functools.cache
 def checker(seed=7):
     return Checker(Settings(seed), Status())
+
+
+@pytest.fixture
+def own_cache(tmp_path_factory, monkeypatch):
+    """PoCL's binary differs with its source's folder, and another test could replace one between two runs."""
+    monkeypatch.setenv("KERNELGATE_CACHE", str(tmp_path_factory.mktemp("cache")))
 
 
 @pytest.fixture

@@ -82,7 +82,12 @@ def test_ranks_share_a_gpu_only_when_asked_to(cuda, project):
             "rank 1 died of SIGSEGV",
         ),
         ("dist.all_gather(list(y), x); x[0] += rank", 3, "input-changed", "on rank 1"),
-        ("dist.all_gather(list(y), x); y.as_strided((2 * n + 1,), (1,))[-1] = 0", 3, "guard-written", "on rank 0"),
+        (
+            "dist.all_gather(list(y), x); y.as_strided((2 * n + 1 - rank,), (1,))[-1] = 0",
+            3,
+            "guard-written",
+            "on rank 0",
+        ),
         # The size of the first call is kept.
         ('m = kept.setdefault("n", n); dist.all_gather([row[:m] for row in y], x[:m])', 2, "unwritten", "n=32"),
         (

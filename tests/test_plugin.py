@@ -104,6 +104,7 @@ def test_the_worker_sees_what_conftest_did_and_marks_and_variants_work(project):
     assert (run.status, run.predicate["verdict"]) == (0, "incomplete")
 
 
+@pytest.mark.usefixtures("own_cache")
 def test_xdist_writes_one_receipt_with_the_same_results(project):
     project.contract(row_sum() + row_sum("wrong", source="drops.cl"))
     alone, spread = (
@@ -209,6 +210,16 @@ def test_bad_usage_is_refused_at_once(project, argument, words):
 @pytest.mark.parametrize(("number", "workers"), [(signal.SIGINT, 0), (signal.SIGTERM, 0), (signal.SIGTERM, 1)])
 def test_an_interrupted_run_leaves_a_receipt(project, number, workers):
     project.contract(row_sum() + row_sum("waits", "import time; open('waiting', 'w'); time.sleep(60)"))
+    # An xdist worker goes on to the next check before the controller has heard of the last.
+    project.write(
+        "conftest.py",
+        """
+        import os
+        def pytest_runtest_logreport(report):
+            if "PYTEST_XDIST_WORKER" not in os.environ and "::row_sum::" in report.nodeid and report.when == "teardown":
+                open("heard", "w").close()
+        """,
+    )
     process = project.start(
         "pytest",
         *GATE1,
@@ -216,7 +227,7 @@ def test_an_interrupted_run_leaves_a_receipt(project, number, workers):
         "--receipt=receipt.json",
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
-    while not (project.path / "waiting").exists() and process.poll() is None:
+    while not all((project.path / name).exists() for name in ("heard", "waiting")) and process.poll() is None:
         time.sleep(0.05)
     process.send_signal(number)
     run = project.finish(process)

@@ -115,6 +115,7 @@ def pytest_runtest_setup(item):
 """
 
 
+@pytest.mark.usefixtures("own_cache")
 def test_two_devices_each_run_the_controls_and_give_the_digest_of_one(project):
     plant = 'controls=[kg.plant("wide", 5, "threads", launcher=lambda image, x, y, n: image.sum[1, 10**6](x, y, n))]'
     varied = row_sum("d", more=f'variants={{"v": [1, 2, 3]}}, {plant}', takes="image, x, y, rows, n, v")
