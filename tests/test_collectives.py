@@ -117,6 +117,13 @@ def test_a_slot_that_is_written_again_while_a_slow_peer_reads_it(project, ending
     assert project.check(project.declare(gather(body)), 2, "cpu")["reasons"] == reasons
 
 
+def test_a_slowed_rank_pauses_between_the_lines_of_its_launcher(project):
+    """The race above also shows by luck on a busy machine."""
+    body = "pauses = []; time.sleep = pauses.append\n    dist.all_gather(list(y), x)\n    y += len(pauses) > 1"
+    result = project.check(project.declare(gather(body)), 2, "cpu")
+    assert (result["reasons"], "with rank 1 slowed" in lines(result)) == (["unrepeatable"], True), result
+
+
 @pytest.mark.parametrize(
     ("more", "gate", "reason", "words"),
     [
