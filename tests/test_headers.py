@@ -2,11 +2,13 @@
 
 import pytest
 from sources import SUM, row_sum
+from verifying import Checkout
 
 from kernelgate._cli.main import main
 from kernelgate.runners._compilers.sources import Source
 
 TEXT_OF = "#define QUOTED(x) #x\n#define TEXT_OF(x) QUOTED(x)\n"
+MANY = "".join(f"#define {name} {name.lower()}{number}\n" for name in "XYZ" for number in range(12))
 
 
 def reached(project, text, options=(), name="k.cl"):
@@ -33,6 +35,14 @@ def reached(project, text, options=(), name="k.cl"):
             ["a_8.h"],
         ),
         ("#define H H H x\n#define G(x) G(G(x)\n#include H\n#include G(1)\n#include UNDEFINED", [], []),
+        ("#define ROOT inc\n#define H <ROOT/b.h>\n#include H", [], ["inc/b.h"]),
+        ("#include H", ["--define-macro", "H=<a.h>"], ["a.h"]),
+        ('#define IF(c, a, b) IF_ ## c(a, b)\n#include IF(__FAST__, "a.h", "a_8.h")', [], ["a.h", "a_8.h"]),
+        (TEXT_OF + MANY + "#include TEXT_OF(X/Y/Z.h)", ["-DX=inc", "-DY=..", "-DZ=a"], ["a.h"]),
+        ('/* Two\n lines. */ #include "a.h"', [], ["a.h"]),
+        ('#define FMT_HAS_INCLUDE __has_include\n#if FMT_HAS_INCLUDE("a.h")\n#endif', [], ["a.h"]),
+        ("#include <b.h>\n#include <c.h>", ["-Wp,-Iinc", "-cxx-isystem", "my inc"], ["inc/b.h", "my inc/c.h"]),
+        ('#embed "b.h"', ["--embed-dir=inc"], ["inc/b.h"]),
         ('#if __has_include("a.h") && __has_include ( <inc/b.h> )\n#endif', [], ["a.h", "inc/b.h"]),
         (
             '#include_next <a.h>\n#import "a_8.h"\nint t[] = {\n#embed "inc/b.h" limit(4)\n};',
@@ -57,9 +67,47 @@ def test_a_macro_of_one_header_names_another(project):
     assert reached(project, '#include "names.h"\n#include FIRST') == ["a.h", "first.h", "names.h"]
 
 
-@pytest.mark.parametrize(("name", "headers"), [("k.cpp", ["a.h"]), ("k.cuh", ["a.h"]), ("k.bin", [])])
+@pytest.mark.parametrize(("name", "headers"), [("k.cpp", ["a.h"]), ("k.cuh", ["a.h"]), ("k.C", ["a.h"]), ("k.bin", [])])
 def test_a_covered_file_of_c_or_its_kin_has_headers(project, name, headers):
     assert reached(project, '#include "a.h"', name=name) == headers
+
+
+def test_a_linked_header_includes_what_lies_beside_the_link(project):
+    (project.path / "inc").mkdir()
+    (project.path / "inc/link.h").symlink_to(project.write("shared.h", '#include "b.h"'))
+    assert reached(project, '#include "inc/link.h"') == ["inc/b.h", "shared.h"]
+
+
+@pytest.mark.parametrize("suffix", ["cl", "cu"])
+def test_the_current_folder_is_searched_last(project, monkeypatch, suffix):
+    """Both compilers would look there first."""
+    monkeypatch.chdir(project.path)
+    code = SUM if suffix == "cl" else 'extern "C" __global__ void sum(const float* x, float* y, int n) {}'
+    project.write(f"kernels/sum.{suffix}", f'#include "common/root.h"\n#include "own.h"\n{code}')
+    project.write("kernels/own.h", "")
+    project.write("own.h", "#error another of that name")
+    project.write("common/root.h", "")
+    project.write("pyproject.toml", '[tool.kernelgate]\nchips = ["sm_80"]')
+    project.contract(row_sum(source=f"sum.{suffix}"), "kernels/contract_sum.py")
+    gate5 = ("-m", "gate5", "--kg-in-process", "--backend", "opencl" if suffix == "cl" else "cuda")
+    assert (run := project.pytest(*gate5)).status == 0, run.text
+    project.write("common/root.h", "#error was edited")
+    assert main(["verify", "receipt.json"]) == 1
+    assert "was edited" in project.pytest(*gate5).text
+
+
+def test_an_include_folder_that_is_linked_elsewhere_makes_it_stale(project, monkeypatch, capsys):
+    monkeypatch.chdir(project.path)
+    project.write("sum.cl", "#include <a.h>\n" + SUM)
+    project.write("old/a.h", "")
+    project.write("new/a.h", "#error")
+    (project.path / "inc").symlink_to("old")
+    project.contract(row_sum(more='options=["-Iinc"]'))
+    Checkout(project.path, monkeypatch, capsys)
+    assert project.pytest("-m", "gate5", "--kg-in-process", "--backend=opencl").status == 0
+    (project.path / "inc").unlink()
+    (project.path / "inc").symlink_to("new")
+    assert (main(["verify", "receipt.json"]), "inc no longer leads to old" in capsys.readouterr().out) == (1, True)
 
 
 def test_options_that_follow_a_folder_in_its_string_reach_the_compiler(project):

@@ -6,7 +6,9 @@ import sys
 
 import pytest
 from identity_runs import Repository, identity, ptx, tool
+from sources import row_sum
 
+from conftest import PREAMBLE
 from kernelgate._identity.jobs import files_read
 from kernelgate.runners._compilers.sources import Source
 
@@ -383,6 +385,18 @@ def test_a_word_must_be_a_folder_or_a_revision_and_not_both(repository):
     assert "main is both a folder and a revision" in identity("main", "HEAD").errors
     assert "nothing: it is not a file, a folder, or a revision" in identity("nothing", "HEAD").errors
     assert "commit the edits" in identity("HEAD", ".").text
+
+
+@pytest.mark.parametrize(("folder", "options"), [(".", []), ("kernels", []), (".", ["--pre-include=step.h"])])
+def test_a_declared_kernels_header_is_never_read_from_the_current_folder(repository, folder, options):
+    pytest.importorskip("cuda.bindings")
+    source = '#include "step.h"\n' * (not options)
+    source += 'extern "C" __global__ void sum(float* x, float* y, int n) { *y = *x + STEP; }'
+    declaration = PREAMBLE + row_sum(source="sum.cu", more=f"options={options}")
+    files = {f"{folder}/sum.cu": source, f"{folder}/contract_sum.py": declaration}
+    repository.commit(files | {"step.h": "#define STEP 1"})
+    repository.commit({"step.h": "#define STEP 2"})
+    assert list(last_commit("--chip=sm_80").outcomes.values()) == ["changed"]
 
 
 def test_a_file_that_is_only_tested_for_reaches_the_image_and_its_place_in_the_cache(repository):

@@ -69,6 +69,7 @@ def _sources(kernel: Kernel, chips: list[Chip]) -> list[dict[str, Any]]:
                 "path": str(source.path),
                 "options": source.options,
                 "base": str(source.base),
+                "current_folder": str(source.current_folder),
                 "launched": launched,
                 "failure": failure,
             }

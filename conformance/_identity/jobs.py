@@ -128,13 +128,15 @@ class SourceJob(Job):
 
     path: Path
     options: tuple[str, ...]
+    #: The revision's, where its pytest would start.
+    current_folder: Path
     launched: tuple[str, ...] = ()
     failure: str = ""
 
     @property
     def source(self) -> Source:
         """Never kept, since a source holds on to what it has read, and the mount changes."""
-        return Source(self.path, self.options, self.folder)
+        return Source(self.path, self.options, self.folder, current_folder=self.current_folder)
 
     def reads(self) -> list[Path] | None:
         return files_read(self.source)

@@ -79,7 +79,7 @@ def _jobs(image: Listed, project: Project, chosen: Sequence[str]) -> Iterator[Jo
         elif backend == "cuda":
             yield NvccJob(image.name, *target, project.root, image.source, image.options)
         else:
-            yield SourceJob(image.name, *target, project.root, project.root / image.source, image.options)
+            yield SourceJob(image.name, *target, project.root, project.root / image.source, image.options, project.root)
 
 
 def _target(name: str, project: Project) -> Target:
@@ -141,7 +141,8 @@ def _add_jobs(declared: Declared) -> None:
             if len(recipes[source["path"]]) > 1:
                 image += f" ({recipes[source['path']][source['recipe']]})"
             folder = Path(source["base"]) if options else declared.root
-            job = jobs.get((image, chip)) or SourceJob(image, chip, target, backend, folder, path, options)
+            recipe = folder, path, options, Path(source["current_folder"])
+            job = jobs.get((image, chip)) or SourceJob(image, chip, target, backend, *recipe)
             launched = tuple(sorted({*job.launched, *source["launched"].get(chip, ())}))
             jobs[image, chip] = replace(job, launched=launched, failure=job.failure or source["failure"])
             source["jobs"][chip] = image, chip
@@ -157,4 +158,5 @@ def _targets(kernel: dict[str, Any], source: dict[str, Any]) -> list[Target]:
 
 
 def source_of(described: dict[str, Any]) -> Source:
-    return Source(Path(described["path"]), tuple(described["options"]), Path(described["base"]))
+    path, base, current_folder = (Path(described[key]) for key in ("path", "base", "current_folder"))
+    return Source(path, tuple(described["options"]), base, current_folder=current_folder)

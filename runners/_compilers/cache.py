@@ -11,8 +11,8 @@ from typing import Any
 
 from kernelgate.runners._compilers.sources import Source
 
-# Raised whenever the facts stored beside a binary change their meaning.
-_LAYOUT = 1
+# Raised whenever the facts stored beside a binary change their meaning, or a key comes to give another binary.
+_LAYOUT = 2
 
 Compiled = tuple[bytes, Any]
 

@@ -5,7 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 _DIRECTIVE = re.compile(
-    r"^[ \t]*#[ \t]*(?:include_next|include|import|embed)\b(.*)|__has_(?:include_next|include|embed)\s*\((?=(.*))",
+    r"(?:^|\*/)[ \t]*(?:#|%:)[ \t]*(?:include_next|include|import|embed)\b(.*)"
+    # Libraries wrap the test in a macro of a like name.
+    r"|(?:has|HAS)_(?i:include_next|include|embed)\s*\((?=(.*))",
     re.MULTILINE,
 )
 _NAME = re.compile(r'\s*["<]([^">\n]+)[">]')
@@ -15,7 +17,7 @@ _DEFINE_OPTION = re.compile(r"""(?:^|\s)(?:-D|--define-macro=?)\s*(\w+)(?:\(([^)
 _WORD = re.compile(r'"[^"]*"|\w+')
 _PARAMETER = re.compile(r"\s*##\s*|(#\s*)?(\w+)")
 # Macros that refer to each other have no last spelling.
-_MOST_SPELLINGS = 2000
+_MOST_SPELLINGS = 20_000
 _MOST_CHARACTERS = 1000
 
 
@@ -30,7 +32,7 @@ class Includes:
     def __init__(self, options: Iterable[str]) -> None:
         self._macros: dict[str, dict[_Macro, None]] = {}
         self._unread: list[str] = []
-        for match in (match for option in options for match in _DEFINE_OPTION.finditer(option)):
+        for match in _DEFINE_OPTION.finditer("\n".join(options)):
             # A driver may take one layer of quotes off, as a shell does.
             self._define(match[1], match[2], match[3].replace('\\"', '"').strip("'"))
 
@@ -49,10 +51,11 @@ class Includes:
                 self._define(match[1], match[2], match[3])
         spellings, seen = [operand], {operand}
         for spelling in spellings:
-            if len(spellings) < _MOST_SPELLINGS and len(spelling) < _MOST_CHARACTERS and not plain_name(spelling):
+            if len(spellings) < _MOST_SPELLINGS and len(spelling) < _MOST_CHARACTERS:
                 spellings += (fresh := sorted(set(_expansions(spelling, self._macros)) - seen))
                 seen.update(fresh)
-        return sorted(set(filter(None, map(plain_name, spellings))))
+        # A macro that we cannot expand may yet choose any name among its arguments.
+        return sorted({name for spelling in spellings for name in _NAME.findall(spelling)})
 
     def _define(self, name: str, parameters: str | None, body: str) -> None:
         self._macros.setdefault(name, {})[_Macro(parameters, body.strip())] = None

@@ -99,7 +99,13 @@ def _compile(source: Source, text: str, architecture: str, expression: str | Non
         for name, body in _STANDARD_HEADERS.items()
         for spelling in (f"{name}.h", f"c{name}")
     }
-    options = [f"-I{folder}" for folder in (*source.include_folders, *_toolkit_folders())] + source.plain_options
+    folders = dict.fromkeys((*source.include_folders, *_toolkit_folders(), *source.search_folders))
+    # NVRTC takes the current folder for the source's own, and would look there first.
+    options = [
+        "--no-source-include",
+        *(f"-I{folder}" for folder in folders),
+        *map(source.located, source.plain_options),
+    ]
     if not any(option.startswith(("-arch", "--gpu-architecture")) for option in options):
         options.append(f"--gpu-architecture={architecture}")
     created = nvrtc.nvrtcCreateProgram(

@@ -1,5 +1,6 @@
 """OpenCL C and SPIR-V to a loaded program, with the parameter types of its kernels."""
 
+import contextlib
 import json
 import re
 import tempfile
@@ -101,8 +102,11 @@ def _compile(queue: Any, source: Source, text: str) -> Any:
     # NVIDIA's own cache goes by the main file's text and the options, so the options carry the headers' hash.
     options = ["-cl-kernel-arg-info", f"-DKERNELGATE_SOURCE_{source.digest[:16]}", *source.plain_options]
     program = cl._cl._Program(queue.context, f"#line 1 {json.dumps(source.path.name)}\n{text}\n")
-    with tempfile.TemporaryDirectory() as links:
-        for number, folder in enumerate(source.include_folders):
+    # PoCL looks in the current folder first, and no option stops it.
+    moves = source.finds_other_headers
+    place = contextlib.chdir(source.path.parent) if moves else contextlib.nullcontext()
+    with tempfile.TemporaryDirectory() as links, place:
+        for number, folder in enumerate(source.search_folders if moves else source.include_folders):
             # Drivers split options at spaces, and agree on no way to quote them.
             link = Path(links, str(number))
             link.symlink_to(folder)

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
 
@@ -16,19 +16,21 @@ MAX_SOURCE_BYTES = 1 << 30
 _SMALL_BYTES = 1 << 24
 _TEXT_SUFFIXES = (".cu", ".ptx", ".cl", ".hip", ".metal")
 # No compiler of ours takes these, but `covers=` may name them.
-_C_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".mm", ".h", ".hh", ".hpp", ".hxx", ".cuh", ".inc", ".inl")
+_C_SUFFIX = re.compile(r"\.([chit](pp|xx|\+\+)|c|cc|h|hh|cppm|mm?|cuh|inc|inl|tcc)", re.IGNORECASE)
 _COMMENT = re.compile(r"/\*.*?\*/|//[^\n]*", re.DOTALL)
 _FOLDER_OPTION = re.compile(r"(?:-I|--include-path=)\s*(.*)")
 _NEXT_OPTION = re.compile(r"\s+(?=--?[A-Za-z])")
 _PREFIX_OPTION = re.compile(r"(?:-include[ =]?|--pre-include=)\s*(.*)")
 # Among options that stand one to a line, a value is the next line, or else the next word of its own.
 _VALUE = r'(?:\n(.+)|[ =]*"([^"]*)"|[ =]*(\S+))'
-_OTHER_FOLDER = re.compile(rf"(?<!\S)(?:-I|--?(?:isystem|iquote|idirafter|include-path|include-directory)){_VALUE}")
+_OTHER_FOLDER = re.compile(
+    rf"(?<![^\s,])(?:-I|--?(?:(?:cxx-)?isystem|iquote|idirafter|include-path|include-directory|embed-dir)){_VALUE}"
+)
 _OTHER_PREFIX = re.compile(rf"(?<!\S)--?(?:include(?!-)|imacros|pre-include){_VALUE}")
 # Directives and options that lead a compiler to files in ways that `headers` cannot be sure to follow.
 _OTHER_READ = re.compile(r"#\s*(embed|import|include_next)\b|\.incbin\b")
 _OTHER_SEARCH = re.compile(
-    r"(^|\s)(@|--?(isystem|iquote|idirafter|imacros|include-path|include-dir|options-file))|\s-(I|include)"
+    r"(^|\s)(@|--?(i(?!nclude)|include-path|include-dir|imacros|options-file|cxx-isystem|sysroot|Wp,))|\s-(I|include)"
 )
 _FAST_MATH = ("-use_fast_math", "-cl-fast-relaxed-math", "-cl-unsafe-math-optimizations")
 
@@ -41,6 +43,8 @@ class Source:
     options: tuple[str, ...]
     base: Path
     edits: tuple[tuple[str, str], ...] = ()
+    #: NVRTC and OpenCL drivers look here by themselves, and first. We have them look here last.
+    current_folder: Path = field(default_factory=Path.cwd)
 
     @cached_property
     def data(self) -> bytes:
@@ -64,14 +68,26 @@ class Source:
 
     @cached_property
     def search_folders(self) -> list[Path]:
-        """With those of options that go to the compiler as they are, which it looks for from its own folder."""
-        named = (place / name for name in self._passed(_OTHER_FOLDER) for place in (self.base, Path.cwd()))
-        return [*self.include_folders, *dict.fromkeys(folder.resolve() for folder in named if os.path.isdir(folder))]
+        """The include folders, then those of options that go to the compiler as they are, then the current one."""
+        named = [place / name for name in self._passed(_OTHER_FOLDER) for place in (self.base, self.current_folder)]
+        others = (folder.resolve() for folder in (*named, self.current_folder) if os.path.isdir(folder))
+        return [*self.include_folders, *(each for each in dict.fromkeys(others) if each not in self.include_folders)]
+
+    @property
+    def finds_other_headers(self) -> bool:
+        """Whether one lies outside the include folders' reach."""
+        return self.headers.keys() != self.headers_in(self.include_folders).keys()
 
     @cached_property
     def plain_options(self) -> list[str]:
         """The options that name no include folder."""
         return [option for option in self._joined_options if not _FOLDER_OPTION.fullmatch(option)]
+
+    def located(self, option: str) -> str:
+        """An option with the whole path of the file that it includes, which is else sought in the current folder."""
+        match = _PREFIX_OPTION.fullmatch(option)
+        places = (folder / match[1] for folder in self.search_folders) if match else ()
+        return next((f"--pre-include={path}" for path in places if os.path.isfile(path)), option)
 
     @property
     def uses_fast_math(self) -> bool:
@@ -87,15 +103,18 @@ class Source:
         prefixes = [f'"{name}"' for name in (*self._values(_PREFIX_OPTION), *self._passed(_OTHER_PREFIX))]
         pending = [(self.path.parent, operand) for operand in (*prefixes, *includes.read(self._c_text))]
         by_macro: dict[tuple[Path, str], None] = {}
+        ways: set[tuple[Path, str]] = set()
         count_at_last_pass = 0
         while pending:
             folder, operand = pending.pop()
             if not plain_name(operand):
                 by_macro[folder, operand] = None
             for path in (place / name for name in includes.names(operand) for place in (folder, *folders)):
-                if os.path.isfile(path) and (header := path.resolve()) not in found:
-                    found[header] = _read(header)
-                    pending += [(header.parent, inner) for inner in includes.read(decode(found[header]))]
+                # What a linked header includes is looked for beside the link.
+                if os.path.isfile(path) and (way := (path.parent.resolve(), path.name)) not in ways:
+                    ways.add(way)
+                    data = found[path.resolve()] = _read(path)
+                    pending += [(way[0], inner) for inner in includes.read(decode(data))]
             # A header that was read since may define those macros again.
             if not pending and count_at_last_pass < len(found):
                 pending, count_at_last_pass = list(by_macro), len(found)
@@ -121,7 +140,7 @@ class Source:
 
     @property
     def _c_text(self) -> str:
-        return decode(self.data) if self.path.suffix in _C_SUFFIXES else self.text
+        return decode(self.data) if _C_SUFFIX.fullmatch(self.path.suffix) else self.text
 
     @cached_property
     def _joined_options(self) -> list[str]:
