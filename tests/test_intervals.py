@@ -203,12 +203,19 @@ def test_the_root_of_a_negative_zero_may_be_inverted_to_either_infinity():
     expected = intervals(op, x=[-0.0, -(2.0**-140), 0.0, -1.0, 2.0**-140])
     assert expected.admits(np.full(5, -np.inf)).tolist() == [True, True, False, False, False]
     assert expected.unjudged.tolist() == [True, True, False, False, False]
+    op = kg.op(x="n", out={"y": "n"})(lambda f, x: f.rsqrt(f.maximum(x, 0)))(dtype="f32")
+    assert intervals(op, x=[-0.0, 0.0, -1.0]).unjudged.tolist() == [True, False, False]
 
 
 @pytest.mark.parametrize("formula", [lambda x, c: x * c, lambda x, c: x + c, lambda x, c: x - c, lambda x, c: c - x])
 def test_a_long_integer_in_arithmetic_is_rounded_as_its_float_is(formula):
     ops = [kg.op(x="n", out={"y": "n"})(lambda f, x, c=c: formula(x, c))(dtype="f32") for c in (10**11, 1e11)]
     assert len({intervals(op, x=[3.0]).radius[0] for op in ops}) == 1
+
+
+def test_a_product_that_float64_cannot_hold_is_not_judged():
+    op = kg.op(k="n: i32", out={"y": "n: i64"})(lambda f, k: k * (2**53 + 1))(dtype="f32")
+    assert intervals(op, k=[0, 1, 100]).unjudged.tolist() == [False, True, True]
 
 
 def test_a_shift_of_integers_is_exact():

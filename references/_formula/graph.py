@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Real
@@ -112,7 +113,10 @@ def as_node(term: object) -> Node:
 
 def _in_arithmetic(term: object) -> Node:
     """An integer that fp32 cannot hold is rounded like any other constant. As a choice of `where`, it stays whole."""
-    return as_node(float(term) if isinstance(term, int) and abs(term) > (term & -term) << 24 else term)
+    if not isinstance(term, int) or abs(term) <= (term & -term) << 24:
+        return as_node(term)
+    # Where float64 has rounded it too, it must not land on a number that passes for exact.
+    return as_node(float(term) if float(term) == term else math.nextafter(term, math.inf))
 
 
 def combine(kind: str, *terms: Term, detail: Any = None) -> Node:

@@ -135,7 +135,7 @@ class IntervalSteps:
         size = _not_negative(x)
         inverse = Interval(*widened(1 / np.sqrt(size.high), 1 / np.sqrt(size.low), self._allowances.rsqrt), size.nan)
         # IEEE 754 gives -Inf for -0, and so for what flushes to it. A kernel may also hold that zero as +0.
-        return unjudged((x.high == 0) & np.signbit(x.low), inverse)
+        return unjudged(_may_be_negative_zero(x), inverse)
 
     def tanh(self, x: Interval) -> Interval:
         return _saturating(np.tanh, x, self._allowances.tanh_absolute)
@@ -144,7 +144,11 @@ class IntervalSteps:
         return _saturating(erf, x, self._allowances.erf_absolute)
 
     def maximum(self, a: Interval, b: Interval) -> Interval:
-        return Interval(np.maximum(a.low, b.low), np.maximum(a.high, b.high), a.nan | b.nan)
+        low, high = np.maximum(a.low, b.low), np.maximum(a.high, b.high)
+        if not high.all():
+            # Of two zeros either may win, and `rsqrt` tells them apart.
+            low = np.where((high == 0) & (low == 0) & (_may_be_negative_zero(a) | _may_be_negative_zero(b)), -0.0, low)
+        return Interval(low, high, a.nan | b.nan)
 
     def less(self, a: Interval, b: Interval, or_equal: bool) -> Interval:
         holds = np.less_equal if or_equal else np.less
@@ -205,6 +209,11 @@ def _with_range_hazards(product: Interval, factors: tuple[Interval, ...]) -> Int
     # Zero times an unbounded range has only NaN at its corners, so that must not read as "nothing but NaN".
     overflows = largest > JUDGED_MAGNITUDE
     return unjudged(overflows, replaced(overflows, 0.0, Interval(low, high, nan)))
+
+
+def _may_be_negative_zero(x: Interval) -> Array:
+    """And is nothing above it."""
+    return np.asarray((x.high == 0) & np.signbit(x.low))
 
 
 def _not_negative(x: Interval) -> Interval:
