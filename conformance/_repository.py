@@ -3,12 +3,9 @@
 import os
 import subprocess
 from collections.abc import Collection
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from kernelgate._project import FILE, InputError
-
-ANY_DEPTH = "**/"
 
 _GIT_SECONDS = 120
 _INSTALLED = {"site-packages", "dist-packages"}
@@ -37,14 +34,6 @@ def files_under(folder: Path) -> list[str]:
             prefix = Path(place).relative_to(folder).as_posix() + "/"
             names += [(prefix + name).removeprefix("./") for name in files]
     return sorted({name for name in names if _INSTALLED.isdisjoint(name.split("/"))})
-
-
-def matching(folder: Path, pattern: str) -> list[Path]:
-    """The pattern is some `*/`, or one `**/`, and then a name. The latter leaves out what `files_under` does."""
-    if not pattern.startswith(ANY_DEPTH):
-        return [] if "**" in pattern else sorted(folder.glob(pattern))
-    below = (folder / name for name in files_under(folder))
-    return [path for path in below if fnmatchcase(path.name, pattern.removeprefix(ANY_DEPTH)) and path.is_file()]
 
 
 def ignored(folder: Path, paths: Collection[Path]) -> set[Path]:

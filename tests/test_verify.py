@@ -176,6 +176,28 @@ def test_a_new_file_at_any_depth_of_a_walk_makes_it_stale(project, monkeypatch, 
     ]
 
 
+def test_a_new_match_of_a_pattern_makes_it_stale_though_no_match_was_opened(project, monkeypatch, capsys):
+    checkout = Checkout(project.path, monkeypatch, capsys)
+    project.write(".gitignore", "*.tmp\n__pycache__")
+    project.write("sum.cl", SUM)
+    project.write("tiles[1]/64.json", "")
+    project.write("third/one/include/a.h", "")
+    opening = """import configparser, glob, pathlib
+HERE = pathlib.Path(__file__).parent
+names = [*(HERE / "tiles[1]").glob("*"), *glob.glob(f"{HERE}/third/*/include"), *HERE.rglob("gemm_*.hip")]
+configparser.ConfigParser().read(HERE / "tuned.ini")
+"""
+    project.contract(opening + row_sum())
+    assert project.pytest("-m", "gate5", "--backend=opencl", "--kg-in-process").status == 0
+    for name in ("tiles[1]/ignored.tmp", "third/two/src/a.c", "deep/bench.hip"):
+        checkout.write(name, "")
+    checkout.verify("receipt.json").holds()
+    for name in ("tiles[1]/128.json", "third/two/include/a.h", "deep/gemm_1.hip", "tuned.ini"):
+        checkout.write(name, "")
+    stale = [line.split()[2] for line in checkout.verify("receipt.json").fails().problems()]
+    assert stale == ["deep/gemm_1.hip", "third/two/include", "tiles[1]/128.json", "tuned.ini"]
+
+
 def test_a_run_of_gate_5_brings_a_gpus_receipt_up_to_date_with_the_served_chips(checkout):
     def for_other_chips(run):
         run["declarations"][0]["settings"] = {"chips": "0" * 64}
@@ -297,6 +319,7 @@ def test_an_odd_value_under_a_right_hash_gives_an_answer_and_no_traceback(checko
         ("import kernelgate\nfor name in names:\n    kernelgate.kernel(op, name=name)(launch)", []),
         ("import kernelgate as kg\nkg.valid('a.mlir')", []),
         ("import kernelgate as kg\nif has_dist:\n    @kg.collective(op)\n    def a(): ...", ["a"]),
+        ("kg = pytest.importorskip('kernelgate')\n@kg.kernel(op)\ndef a(): ...", ["a"]),
         ("from kernelgate import collective\n@collective(op)\ndef a(): ...", ["a"]),
         ("from lib.helper import declare\n@declare(op)\ndef a(): ...", []),
         ("from lib import helper\nmade = [helper.declare(op)(launch) for op in ops]", []),

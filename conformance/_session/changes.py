@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from kernelgate._declare.kernel import Kernel
+from kernelgate._patterns import reaches
 from kernelgate._project import FILE, InputError
-from kernelgate._repository import ANY_DEPTH, changed_since, files_under, read_at, top_of
+from kernelgate._repository import changed_since, files_under, read_at, top_of
 from kernelgate._session.request import Declared
 from kernelgate.receipts._digest import Json
 from kernelgate.runners._compilers.sources import Source, decode
@@ -60,10 +61,10 @@ class Changes:
         file = self._path(declaration["file"])
         names = (*declaration["files"], *declaration["absent"], *declaration["symlinks"])
         settings = (folder / name for folder in (self._root, *file.parents) for name in _SETTINGS)
-        patterns = [str(self._path(pattern)) for pattern in declaration["listed"]]
+        patterns = map(self._path, declaration["listed"])
         if self._any_changed([*map(self._path, names), *settings]):
             return True
-        if any(_fits(path, pattern) for pattern in patterns for path in self._changed):
+        if any(reaches(pattern, path) for pattern in patterns for path in self._changed):
             return True
         # No pin names a module or a table that is gone, and the code may go on without it.
         code = (_text(self._path(name)) for name in declaration["files"] if name.endswith(".py"))
@@ -102,16 +103,11 @@ class Changes:
         return Path(os.path.normpath(self._root / name))
 
 
-def _fits(path: Path, pattern: str) -> bool:
-    folder, is_walked, name = pattern.partition(ANY_DEPTH)
-    return path.is_relative_to(folder) and path.match(name) if is_walked else path.match(pattern)
-
-
 def _searched(source: Source) -> Iterator[Path]:
     """Each place where the compiler may look for a header."""
     names = {name for line in _DIRECTIVE.findall(source.code) for name in _QUOTED.findall(line)}
     names.update(match[1] for option in source.plain_options if (match := _PRE_INCLUDE.fullmatch(option)))
-    for folder in {*source.include_folders, *(header.parent for header in source.headers)}:
+    for folder in {*source.search_folders, *(header.parent for header in source.headers)}:
         for name in names:
             yield from (Path(os.path.normpath(folder / name)), (folder / name).resolve())
 

@@ -8,8 +8,9 @@ from types import ModuleType
 from typing import Any
 
 from kernelgate._declare.kernel import REGISTRY, Kernel
+from kernelgate._patterns import ANY_DEPTH, matching, split
 from kernelgate._project import InputError
-from kernelgate._repository import ANY_DEPTH, belongs, files_under, ignored, matching, top_of
+from kernelgate._repository import belongs, files_under, ignored, top_of
 from kernelgate._session.imports import Imports
 from kernelgate._verifying.policy import policy_in_tree, policy_record
 from kernelgate._verifying.settings import settings_digests
@@ -84,6 +85,8 @@ class _Declarations:
         kernels = vars(module).get(REGISTRY, {})
         files = {path for path in paths if path.is_file() and belongs(path, self._top)}
         used = files.union(*map(_named_files, kernels.values()))
+        searched = used.union(*map(_include_folders, kernels.values())) if self._symlinks else used
+        sought = self._would_load(file, files) | {path for path in paths if not (path.exists() or split(path)[1])}
         settings = {}
         with contextlib.suppress(InputError):
             settings = settings_digests(file.parent, self._root)
@@ -92,28 +95,25 @@ class _Declarations:
             "kernels": [{"id": f"{key}::{name}", "name": name} | _scope(each) for name, each in kernels.items()],
             "files": {self._name(path): self._digest(path) for path in sorted(files)},
             "settings": settings,
-            "absent": [self._name(path) for path in sorted(self._would_load(file, files)) if not path.is_file()],
-            "listed": self._listed((path for path in paths if path.is_dir() or path.name == "**"), used),
+            "absent": [self._name(path) for path in sorted(sought) if not path.is_file()],
+            "listed": self._listed(paths, used),
             "symlinks": {
                 self._name(link): self._name(target)
                 for link, target in self._symlinks.items()
-                if any(path.is_relative_to(target) for path in used) and belongs(target, self._top)
+                if any(path.is_relative_to(target) for path in searched) and belongs(target, self._top)
             },
         }
 
-    def _listed(self, folders: Iterable[Path], used: set[Path]) -> dict[str, list[str]]:
-        """Of each folder that was listed, the files with the suffix of one in use, and as deep unless it was walked."""
-        tops = [(folder.parent, ANY_DEPTH) if folder.name == "**" else (folder, "") for folder in folders]
-        patterns = {
-            (folder, (depth or "*/" * (len(path.parts) - len(folder.parts) - 1)) + f"*{path.suffix}")
-            for folder, depth in tops
-            for path in used
-            if path.is_relative_to(folder) and (path.suffix not in ("", ".py") or path in self._imports.computed)
-        }
-        return {
-            self._name(folder / pattern): sorted(map(self._name, matching(folder, pattern)))
-            for folder, pattern in sorted(patterns)
-        }
+    def _listed(self, paths: set[Path], used: set[Path]) -> dict[str, list[str]]:
+        """What each pattern matches. A folder that was listed or walked stands for files like those in use there."""
+        walked = {path.parent for path in paths if split(path)[1] == (ANY_DEPTH,)}
+        patterns = {path for path in paths if split(path)[1] not in ((), (ANY_DEPTH,))}
+        for folder in walked.union(path for path in paths if path.is_dir()):
+            for path in used:
+                if path.is_relative_to(folder) and (path.suffix not in ("", ".py") or path in self._imports.computed):
+                    depth = [ANY_DEPTH] if folder in walked else ["*"] * (len(path.parts) - len(folder.parts) - 1)
+                    patterns.add(folder.joinpath(*depth, f"*{path.suffix}"))
+        return {self._name(pattern): list(map(self._name, matching(pattern))) for pattern in sorted(patterns)}
 
     def _digest(self, path: Path) -> str:
         if path not in self._digests:
@@ -130,6 +130,11 @@ def _named_files(declared: Any) -> set[Path]:
     if not isinstance(declared, Kernel):
         return set(declared.files.values())
     return set(declared.covers).union(*(build.paths for build in declared.builds.values()))
+
+
+def _include_folders(declared: Any) -> set[Path]:
+    backends = declared.builds if isinstance(declared, Kernel) else ()
+    return {folder for backend in backends for source in declared.sources(backend) for folder in source.include_folders}
 
 
 def _scope(declared: Any) -> Json:

@@ -95,7 +95,7 @@ def parse(file: Path) -> ast.Module | None:
         return None
 
 
-def named_imports(tree: ast.Module | None) -> Iterator[tuple[int, str]]:
+def named_imports(tree: ast.AST | None) -> Iterator[tuple[int, str]]:
     """Each dotted name that may be a module, with its number of leading dots."""
     for node in ast.walk(tree) if tree else ():
         if isinstance(node, ast.Import):

@@ -4,8 +4,6 @@ A loop over a folder or a table of shapes decides which kernels there are, as mu
 """
 
 import contextlib
-import glob
-import itertools
 import os
 import sys
 from collections.abc import Iterator
@@ -13,7 +11,8 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from kernelgate._repository import ANY_DEPTH, belongs
+from kernelgate._patterns import ANY_DEPTH, split
+from kernelgate._repository import belongs
 
 _WALKS = ("os.walk", "os.fwalk", "pathlib.Path.walk", "pathlib.Path.rglob", "pathlib.Path.glob", "glob.glob/2")
 _EVENTS = frozenset(("open", "os.listdir", "os.scandir", "exec", *_WALKS))
@@ -24,7 +23,7 @@ _MACHINERY = ("importlib", "_frozen_importlib", "_frozen_importlib_external", "_
 class Reads:
     """`paths` holds what each module's file has opened or listed, and `loaded` the files of code that it has run.
 
-    A folder that it has walked to any depth is there as `FOLDER/**`.
+    A pattern that it has expanded is among the paths, and so is `FOLDER/**` for a folder that it has walked.
     """
 
     def __init__(self, top: Path) -> None:
@@ -59,8 +58,11 @@ class Reads:
                 if name.endswith(".py") and belongs(path := Path(name).resolve(), self._top):
                     self._note(self.loaded, path, self._reader(sys._getframe(1), ()))
             elif event in _WALKS:
-                if folder := _walked(event, *arguments):
-                    self._note(self.paths, folder.resolve() / ANY_DEPTH, self._reader(sys._getframe(1), _MACHINERY))
+                folder, parts = split(Path(os.path.abspath(_pattern(event, *arguments))))
+                if parts:
+                    self._note(
+                        self.paths, folder.resolve().joinpath(*parts), self._reader(sys._getframe(1), _MACHINERY)
+                    )
             # We pin the sources that we open, but a pattern that we expand is the user's.
             elif reader := self._reader(
                 sys._getframe(1), (*_MACHINERY, "kernelgate") if event == "open" else _MACHINERY
@@ -83,14 +85,11 @@ class Reads:
         return None
 
 
-def _walked(event: str, *arguments: Any) -> Path | None:
-    """The folder below which one of `_WALKS` looks at every depth, if it does."""
+def _pattern(event: str, *arguments: Any) -> Path:
+    """What one of `_WALKS` looks for."""
     first = os.fsdecode(arguments[0])
     if event.endswith("walk"):
-        return Path(first)
+        return Path(first, ANY_DEPTH)
     if event == "glob.glob/2":
-        folder, pattern = Path(os.fsdecode(arguments[2] or ".")), Path(first if arguments[1] else "")
-    else:
-        folder, pattern = Path(first), Path(ANY_DEPTH * event.endswith("rglob"), arguments[1])
-    plain = itertools.takewhile(lambda part: glob.escape(part) == part, pattern.parts)
-    return folder.joinpath(*plain) if "**" in pattern.parts else None
+        return Path(os.fsdecode(arguments[2] or "."), first if arguments[1] else first.replace(ANY_DEPTH, "*"))
+    return Path(first, ANY_DEPTH * event.endswith("rglob"), arguments[1])

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kernelgate._repository import files_under
-from kernelgate._session.imports import parse
+from kernelgate._session.imports import named_imports, parse
 
 _OURS = "kernelgate"
 _DECORATORS = ("kernel", "collective")
@@ -139,7 +139,10 @@ class _Module:
             return
         places = node.targets if isinstance(node, ast.Assign) else [node.target]
         targets = [name for place in places if (name := _dotted(place))]
-        if not isinstance(node.value, ast.Lambda) and self._calls(node.value):
+        if _imports_us(node.value):
+            for target in targets:
+                self._bind_ours(target)
+        elif not isinstance(node.value, ast.Lambda) and self._calls(node.value):
             self.found.declares = self.found.has_unnamed = True
         elif self._mentions(node.value):
             self.declarers.update(targets)
@@ -153,8 +156,7 @@ class _Module:
             self._bind(local, "", self._exports.get(alias.name.rpartition(".")[2], set()))
             if isinstance(node, ast.Import):
                 if alias.name == _OURS or (alias.name.startswith(f"{_OURS}.") and not alias.asname):
-                    self._bind(alias.asname or _OURS, "", self._exports[_OURS])
-                    self._plain.update(f"{alias.asname or _OURS}.{name}" for name in _DECORATORS)
+                    self._bind_ours(alias.asname or _OURS)
                 continue
             names = self._exports.get(node.module.rpartition(".")[2] if node.module else self._package, set())
             if alias.name == "*":
@@ -163,6 +165,10 @@ class _Module:
                 self._bind(local, alias.name, names)
             if node.module == _OURS and alias.name in _DECORATORS:
                 self._plain.add(local)
+
+    def _bind_ours(self, local: str) -> None:
+        self._bind(local, "", self._exports[_OURS])
+        self._plain.update(f"{local}.{name}" for name in _DECORATORS)
 
     def _bind(self, local: str, source: str, names: set[str]) -> None:
         """Call by the name `local` what `names` has as `source`, or below it."""
@@ -183,6 +189,11 @@ class _Module:
     def _calls(self, node: ast.AST) -> bool:
         calls = [inner for inner in ast.walk(node) if isinstance(inner, ast.Call)]
         return any(self._mentions(call if _dotted(call.func) == "map" else call.func) for call in calls)
+
+
+def _imports_us(node: ast.AST) -> bool:
+    """As `pytest.importorskip("kernelgate")` does."""
+    return isinstance(node, ast.Call) and (0, _OURS) in named_imports(node)
 
 
 def _dotted(node: ast.AST) -> str | None:

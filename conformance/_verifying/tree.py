@@ -7,7 +7,8 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from kernelgate._repository import belongs, matching, top_of
+from kernelgate._patterns import matching
+from kernelgate._repository import belongs, ignored, top_of
 from kernelgate._verifying.receipt import Receipt
 from kernelgate._verifying.settings import settings_digests
 from kernelgate.receipts._digest import Json, sha256_of
@@ -17,7 +18,7 @@ from kernelgate.runners._errors import KernelFaultError
 
 _CHANGED = "has changed since the run"
 _MOST_TEXT_BYTES = 64 << 20
-_DIRECTIVE = re.compile(rb"include|import|embed")
+_DIRECTIVE = re.compile(rb"(?i)include|import|embed")
 
 
 class Tree:
@@ -49,8 +50,9 @@ class Tree:
             if os.path.realpath(receipt.path(name) or os.devnull) != receipt.path(target):
                 yield name, f"no longer leads to {target}"
         for pattern, names in declaration["listed"].items():
-            found = set(_matches(receipt.path(pattern))) - self._receipts
-            for path in sorted(found - set(map(receipt.path, names))):
+            found = set(matching(Path(place))) if (place := receipt.path(pattern)) else set()
+            new = found - {Path(path) for path in (*self._receipts, *map(receipt.path, names)) if path}
+            for path in sorted(new - ignored(receipt.root, new)):
                 yield os.path.relpath(path, receipt.root), f"is new in a folder that {declaration['file']} lists"
 
     def changed_settings(self, receipt: Receipt, declaration: Json) -> list[str]:
@@ -105,12 +107,6 @@ def _headers(root: Path, path: Path, folders: Sequence[str], options: tuple[str,
     top = top_of(root) if headers else root
     names = [os.path.relpath(header, root) for header in headers if belongs(header, top)]
     return names, any(has_macro_include(decode(data)) for data in (source.data, *headers.values()))
-
-
-def _matches(pattern: str | None) -> Iterator[str]:
-    folder, star, rest = (pattern or "").partition("/*")
-    if star:
-        yield from map(str, matching(Path(folder), f"*{rest}"))
 
 
 def _state(path: str, digest: str) -> str | None:
