@@ -1,6 +1,7 @@
 """CUDA C++ to cubins through NVRTC, which needs no GPU."""
 
 import functools
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,9 @@ _STANDARD_HEADERS = {
     "stddef": "",
     "math": _defined(INFINITY="(1.0f / 0.0f)", NAN="(0.0f / 0.0f)"),
 }
+
+# NVRTC first looks for a header beside the program's name, and takes a bare name to be in the current folder.
+_NOWHERE = "/nonexistent/"
 
 _KINDS = ("struct", "pointer", "signed", "unsigned", "float", "bfloat", "bool")
 _SCALARS = {
@@ -100,16 +104,12 @@ def _compile(source: Source, text: str, architecture: str, expression: str | Non
         for spelling in (f"{name}.h", f"c{name}")
     }
     folders = dict.fromkeys((*source.include_folders, *_toolkit_folders(), *source.search_folders))
-    # NVRTC takes the current folder for the source's own, and would look there first.
-    options = [
-        "--no-source-include",
-        *(f"-I{folder}" for folder in folders),
-        *map(source.located, source.plain_options),
-    ]
+    options = [*(f"-I{folder}" for folder in folders), *map(source.located, source.plain_options)]
     if not any(option.startswith(("-arch", "--gpu-architecture")) for option in options):
         options.append(f"--gpu-architecture={architecture}")
+    text, name = f"#line 1 {json.dumps(source.path.name, ensure_ascii=False)}\n{text}", _NOWHERE + source.path.name
     created = nvrtc.nvrtcCreateProgram(
-        text.encode(), source.path.name.encode(), len(headers), list(headers.values()), list(headers)
+        text.encode(), name.encode(), len(headers), list(headers.values()), list(headers)
     )
     (program,) = _checked(created)
     try:
@@ -118,7 +118,7 @@ def _compile(source: Source, text: str, architecture: str, expression: str | Non
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
         if status:
             log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
-            message = log.decode(errors="replace").strip("\0\n ") or status.name
+            message = log.decode(errors="replace").replace(_NOWHERE, "").strip("\0\n ") or status.name
             raise KernelFaultError("compile-error", f"{source.path.name} does not compile\n{message}")
         symbol = _checked(nvrtc.nvrtcGetLoweredName(program, expression.encode()))[0].decode() if expression else None
         # A virtual architecture in the options gives PTX alone.
