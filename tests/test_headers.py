@@ -61,6 +61,13 @@ def test_a_header_is_found_however_it_is_named(project, text, options, headers):
     assert reached(project, text, options) == headers
 
 
+@pytest.mark.parametrize("string", ['"/*"', 'R"x(a " /* b)x"', "'\"' /* \" */"])
+def test_a_string_opens_no_comment(project, string):
+    text = f'auto s = {string};\n#define H "a.h"\n#include H\n/* The end. */'
+    assert reached(project, text) == ["a.h"]
+    assert Source(project.path / "k.cl", (), project.path).hides_headers
+
+
 def test_a_macro_of_one_header_names_another(project):
     project.write("names.h", '#define FIRST "first.h"')
     project.write("first.h", '#define SECOND "a.h"\n#include SECOND')

@@ -11,7 +11,8 @@ _DIRECTIVE = re.compile(
     re.MULTILINE,
 )
 _NAME = re.compile(r'\s*["<]([^">\n]+)[">]')
-_COMMENT = re.compile(r'("[^"\n]*"|<[^<>\s]*>)|/\*.*?\*/|//[^\n]*', re.DOTALL)
+_LITERAL = r"""R"(\w*)\(.*?\)\2"|'\\?"'|"(?:[^"\\\n]|\\.)*"|<[\w./+-]*>"""
+_COMMENT = re.compile(rf"({_LITERAL})|/\*.*?\*/|//[^\n]*", re.DOTALL)
 _DEFINE = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)(?:\(([^)\n]*)\))?(.*)", re.MULTILINE)
 _DEFINE_OPTION = re.compile(r"""(?:^|\s)(?:-D|--define-macro=?)\s*(\w+)(?:\(([^)]*)\))?=((?:"[^"]*"|\S)*)""")
 _WORD = re.compile(r'"[^"]*"|\w+')
@@ -40,14 +41,14 @@ class Includes:
         """What each directive names, for `names` to spell out."""
         text = text.replace("\\\n", "")
         self._unread.append(text)
-        return [_uncommented(line or rest).strip() for line, rest in _DIRECTIVE.findall(text)]
+        return [uncommented(line or rest).strip() for line, rest in _DIRECTIVE.findall(text)]
 
     def names(self, operand: str) -> list[str]:
         """Under every definition that has been read, with the macros expanded in every order."""
         if plain := plain_name(operand):
             return [plain]
         while self._unread:
-            for match in _DEFINE.finditer(_uncommented(self._unread.pop())):
+            for match in _DEFINE.finditer(uncommented(self._unread.pop())):
                 self._define(match[1], match[2], match[3])
         spellings, seen = [operand], {operand}
         for spelling in spellings:
@@ -70,7 +71,7 @@ def has_macro_include(text: str) -> bool:
     return not all(map(plain_name, Includes(()).read(text)))
 
 
-def _uncommented(text: str) -> str:
+def uncommented(text: str) -> str:
     return _COMMENT.sub(lambda match: match[1] or " ", text)
 
 

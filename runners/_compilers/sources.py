@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
 
-from kernelgate.runners._compilers.includes import Includes, has_macro_include, plain_name
+from kernelgate.runners._compilers.includes import Includes, has_macro_include, plain_name, uncommented
 from kernelgate.runners._errors import KernelFaultError
 
 MAX_SOURCE_BYTES = 1 << 30
@@ -17,7 +17,6 @@ _SMALL_BYTES = 1 << 24
 _TEXT_SUFFIXES = (".cu", ".ptx", ".cl", ".hip", ".metal")
 # No compiler of ours takes these, but `covers=` may name them.
 _C_SUFFIX = re.compile(r"\.([chit](pp|xx|\+\+)|c|cc|h|hh|cppm|mm?|cuh|inc|inl|tcc)", re.IGNORECASE)
-_COMMENT = re.compile(r"/\*.*?\*/|//[^\n]*", re.DOTALL)
 _FOLDER_OPTION = re.compile(r"(?:-I|--include-path=)\s*(.*)")
 _NEXT_OPTION = re.compile(r"\s+(?=--?[A-Za-z])")
 _PREFIX_OPTION = re.compile(r"(?:-include[ =]?|--pre-include=)\s*(.*)")
@@ -123,7 +122,7 @@ class Source:
     @cached_property
     def code(self) -> str:
         """The source and its headers, without comments."""
-        return _COMMENT.sub(" ", "\n".join([self._c_text, *map(decode, self.headers.values())]))
+        return uncommented("\n".join([self._c_text, *map(decode, self.headers.values())]))
 
     @cached_property
     def hides_headers(self) -> bool:
