@@ -18,7 +18,6 @@ from kernelgate.runners._errors import KernelFaultError
 _SETTINGS = (FILE, "pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml", "tox.ini", "setup.cfg")
 _DIRECTIVE = re.compile(r"^[ \t]*#.*include.*", re.MULTILINE)
 _QUOTED = re.compile(r'["<]([^">\n\0]+)[">]')
-_PRE_INCLUDE = re.compile(r"(?:-include[ =]?|--pre-include=)\s*(.+)")
 
 
 def changes_since(revision: str, root: Path) -> Json:
@@ -106,7 +105,7 @@ class Changes:
 def _searched(source: Source) -> Iterator[Path]:
     """Each place where the compiler may look for a header."""
     names = {name for line in _DIRECTIVE.findall(source.code) for name in _QUOTED.findall(line)}
-    names.update(match[1] for option in source.plain_options if (match := _PRE_INCLUDE.fullmatch(option)))
+    names.update(source.prefixes)
     for folder in {*source.search_folders, *(header.parent for header in source.headers)}:
         for name in names:
             yield from (Path(os.path.normpath(folder / name)), (folder / name).resolve())

@@ -10,6 +10,7 @@ from cuda import pathfinder
 from cuda.bindings import nvrtc
 
 from kernelgate.runners._compilers.cache import Compiled, cached
+from kernelgate.runners._compilers.options import located
 from kernelgate.runners._compilers.sources import Source
 from kernelgate.runners._device import Parameter
 from kernelgate.runners._errors import KernelFaultError, UnavailableError, missing_package
@@ -104,7 +105,8 @@ def _compile(source: Source, text: str, architecture: str, expression: str | Non
         for spelling in (f"{name}.h", f"c{name}")
     }
     folders = dict.fromkeys((*source.include_folders, *_toolkit_folders(), *source.search_folders))
-    options = [*(f"-I{folder}" for folder in folders), *map(source.located, source.plain_options)]
+    options = [f"-I{folder}" for folder in folders]
+    options += [located(option, source.search_folders) for option in source.plain_options]
     if not any(option.startswith(("-arch", "--gpu-architecture")) for option in options):
         options.append(f"--gpu-architecture={architecture}")
     text, name = f"#line 1 {json.dumps(source.path.name, ensure_ascii=False)}\n{text}", _NOWHERE + source.path.name

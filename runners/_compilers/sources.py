@@ -3,12 +3,13 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
 
 from kernelgate.runners._compilers.includes import Includes, has_macro_include, plain_name, uncommented
+from kernelgate.runners._compilers.options import Options
 from kernelgate.runners._errors import KernelFaultError
 
 MAX_SOURCE_BYTES = 1 << 30
@@ -17,20 +18,8 @@ _SMALL_BYTES = 1 << 24
 _TEXT_SUFFIXES = (".cu", ".ptx", ".cl", ".hip", ".metal")
 # No compiler of ours takes these, but `covers=` may name them.
 _C_SUFFIX = re.compile(r"\.([chit](pp|xx|\+\+)|c|cc|h|hh|cppm|mm?|cuh|inc|inl|tcc)", re.IGNORECASE)
-_FOLDER_OPTION = re.compile(r"(?:-I|--include-path=)\s*(.*)")
-_NEXT_OPTION = re.compile(r"\s+(?=--?[A-Za-z])")
-_PREFIX_OPTION = re.compile(r"(?:-include[ =]?|--pre-include=)\s*(.*)")
-# Among options that stand one to a line, a value is the next line, or else the next word of its own.
-_VALUE = r'(?:\n(.+)|[ =]*"([^"]*)"|[ =]*(\S+))'
-_OTHER_FOLDER = re.compile(
-    rf"(?<![^\s,])(?:-I|--?(?:(?:cxx-)?isystem|iquote|idirafter|include-path|include-directory|embed-dir)){_VALUE}"
-)
-_OTHER_PREFIX = re.compile(rf"(?<!\S)--?(?:include(?!-)|imacros|pre-include){_VALUE}")
-# Directives and options that lead a compiler to files in ways that `headers` cannot be sure to follow.
+# Directives that lead a compiler to files in ways that `headers` cannot be sure to follow.
 _OTHER_READ = re.compile(r"#\s*(embed|import|include_next)\b|\.incbin\b")
-_OTHER_SEARCH = re.compile(
-    r"(^|\s)(@|--?(i(?!nclude)|include-path|include-dir|imacros|options-file|cxx-isystem|sysroot|Wp,))|\s-(I|include)"
-)
 _FAST_MATH = ("-use_fast_math", "-cl-fast-relaxed-math", "-cl-unsafe-math-optimizations")
 
 
@@ -62,13 +51,12 @@ class Source:
 
     @cached_property
     def include_folders(self) -> list[Path]:
-        named = (self.base / folder.strip('"') for folder in self._values(_FOLDER_OPTION))
-        return [self.path.parent, *(folder.resolve() for folder in named)]
+        return [self.path.parent, *self._options.folders]
 
     @cached_property
     def search_folders(self) -> list[Path]:
         """The include folders, then those of options that go to the compiler as they are, then the current one."""
-        named = [place / name for name in self._passed(_OTHER_FOLDER) for place in (self.base, self.current_folder)]
+        named = [place / name for name in self._options.other_folders for place in (self.base, self.current_folder)]
         others = (folder.resolve() for folder in (*named, self.current_folder) if os.path.isdir(folder))
         return [*self.include_folders, *(each for each in dict.fromkeys(others) if each not in self.include_folders)]
 
@@ -77,16 +65,15 @@ class Source:
         """Whether one lies outside the include folders' reach."""
         return self.headers.keys() != self.headers_in(self.include_folders).keys()
 
-    @cached_property
+    @property
     def plain_options(self) -> list[str]:
         """The options that name no include folder."""
-        return [option for option in self._joined_options if not _FOLDER_OPTION.fullmatch(option)]
+        return self._options.plain
 
-    def located(self, option: str) -> str:
-        """An option with the whole path of the file that it includes, which is else sought in the current folder."""
-        match = _PREFIX_OPTION.fullmatch(option)
-        places = (folder / match[1] for folder in self.search_folders) if match else ()
-        return next((f"--pre-include={path}" for path in places if os.path.isfile(path)), option)
+    @property
+    def prefixes(self) -> list[str]:
+        """The files that options include."""
+        return self._options.prefixes
 
     @property
     def uses_fast_math(self) -> bool:
@@ -99,7 +86,7 @@ class Source:
 
     def headers_in(self, folders: Sequence[Path]) -> dict[Path, bytes]:
         includes, found = Includes(self.plain_options), {}
-        prefixes = [f'"{name}"' for name in (*self._values(_PREFIX_OPTION), *self._passed(_OTHER_PREFIX))]
+        prefixes = [f'"{name}"' for name in self.prefixes]
         pending = [(self.path.parent, operand) for operand in (*prefixes, *includes.read(self._c_text))]
         by_macro: dict[tuple[Path, str], None] = {}
         ways: set[tuple[Path, str]] = set()
@@ -128,7 +115,7 @@ class Source:
     def hides_headers(self) -> bool:
         """Whether a macro, a directive or an option names a file, so that only the compiler is sure to find it."""
         in_code = has_macro_include(self.code) or _OTHER_READ.search(self.code)
-        return bool(in_code or any(map(_OTHER_SEARCH.search, self.plain_options)))
+        return bool(in_code or self._options.hides_headers)
 
     @cached_property
     def digest(self) -> str:
@@ -137,33 +124,13 @@ class Source:
         own = self.text if self.is_text else hashlib.sha256(self.data).hexdigest()
         return hashlib.sha256(repr((self.path.name, own, headers, self.plain_options)).encode()).hexdigest()
 
+    @cached_property
+    def _options(self) -> Options:
+        return Options(self.options, self.base)
+
     @property
     def _c_text(self) -> str:
         return decode(self.data) if _C_SUFFIX.fullmatch(self.path.suffix) else self.text
-
-    @cached_property
-    def _joined_options(self) -> list[str]:
-        joined: list[str] = []
-        for option in (part for text in self.options for part in self._parts(text)):
-            if joined and joined[-1] in ("-I", "-D", "-U", "-include"):
-                joined[-1] += "=" + option if joined[-1] == "-include" else option
-            else:
-                joined.append(option)
-        return joined
-
-    def _parts(self, option: str) -> list[str]:
-        """What follows a folder in its string is more options, and not the rest of its name."""
-        folder = _FOLDER_OPTION.fullmatch(option)
-        if folder is None or os.path.isdir(self.base / folder[1].strip('"')):
-            return [option]
-        first, *rest = _NEXT_OPTION.split(option, maxsplit=1)
-        return [first, *(part for text in rest for part in self._parts(text))]
-
-    def _passed(self, pattern: re.Pattern[str]) -> list[str]:
-        return ["".join(forms) for forms in pattern.findall("\n".join(self.plain_options))]
-
-    def _values(self, pattern: re.Pattern[str]) -> Iterator[str]:
-        return (match[1] for option in self._joined_options if (match := pattern.fullmatch(option)))
 
 
 @lru_cache(maxsize=4)
