@@ -26,8 +26,8 @@ def matching(pattern: Path) -> list[Path]:
         files = (Path(name) for name in files_under(folder) if os.path.lexists(folder / name))
         names = {str(path) for file in files for path in (file, *file.parents[:-1]) if _fits(path.parts, parts)}
     else:
-        names = set(glob.glob("/".join(parts), root_dir=folder)) if parts else set()
-    return sorted(folder / name for name in names if "__pycache__" not in name)
+        names = set(glob.glob("/".join(parts), root_dir=folder, include_hidden=True)) if parts else set()
+    return sorted(folder / name for name in names if not _is_cache(folder, name))
 
 
 def reaches(pattern: Path, file: Path) -> bool:
@@ -35,6 +35,11 @@ def reaches(pattern: Path, file: Path) -> bool:
     folder, parts = split(pattern)
     below = file.relative_to(folder).parts if file.is_relative_to(folder) else ()
     return any(_fits(below[:depth], parts) for depth in range(1, len(below) + 1))
+
+
+def _is_cache(folder: Path, name: str) -> bool:
+    """A tool's hidden folder, such as `.pytest_cache`, has git ignore its files but not the folder itself."""
+    return "__pycache__" in name or (Path(name).name.startswith(".") and (folder / name).is_dir())
 
 
 def _fits(names: Sequence[str], parts: Sequence[str]) -> bool:

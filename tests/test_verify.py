@@ -129,6 +129,7 @@ class TestARealRun:
             ("kernels/lib.py", "is new since the run; run first, own again"),
             ("lib/ops/__init__.py", "is new since the run; run own again"),
             ("models/small.py", "is new in a folder that kernels/contract_family.py lists; run first again"),
+            ("kernels/family/.hidden.cl", "is new in a folder that kernels/contract_family.py lists; run first again"),
             ("kernels/family/second.cl", "is new in a folder that kernels/contract_family.py lists; run first again"),
         ],
     )
@@ -189,7 +190,7 @@ configparser.ConfigParser().read(HERE / "tuned.ini")
 """
     project.contract(opening + row_sum())
     assert project.pytest("-m", "gate5", "--backend=opencl", "--kg-in-process").status == 0
-    for name in ("tiles[1]/ignored.tmp", "third/two/src/a.c", "deep/bench.hip"):
+    for name in ("tiles[1]/ignored.tmp", "tiles[1]/.cache/entry", "third/two/src/a.c", "deep/bench.hip"):
         checkout.write(name, "")
     checkout.verify("receipt.json").holds()
     for name in ("tiles[1]/128.json", "third/two/include/a.h", "deep/gemm_1.hip", "tuned.ini"):
