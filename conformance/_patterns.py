@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -14,7 +14,7 @@ ANY_DEPTH = "**"
 def split(pattern: Path) -> tuple[Path, tuple[str, ...]]:
     """The folder, and the parts from the first wildcard on. A folder's own name may hold brackets."""
     for depth, part in enumerate(pattern.parts):
-        if glob.escape(part) != part and not os.path.lexists(Path(*pattern.parts[: depth + 1])):
+        if glob.has_magic(part) and not os.path.lexists(Path(*pattern.parts[: depth + 1])):
             return Path(*pattern.parts[:depth]), pattern.parts[depth:]
     return pattern, ()
 
@@ -30,11 +30,11 @@ def matching(pattern: Path) -> list[Path]:
     return sorted(folder / name for name in names if not _is_cache(folder, name))
 
 
-def reaches(pattern: Path, file: Path) -> bool:
-    """Whether it matches a file that may be gone, or a folder above it."""
+def reaches(pattern: Path, files: Iterable[Path]) -> bool:
+    """Whether it matches one of these files, which may be gone, or a folder above one."""
     folder, parts = split(pattern)
-    below = file.relative_to(folder).parts if file.is_relative_to(folder) else ()
-    return any(_fits(below[:depth], parts) for depth in range(1, len(below) + 1))
+    below = (file.relative_to(folder).parts for file in files if file.is_relative_to(folder))
+    return any(_fits(names[:depth], parts) for names in below for depth in range(1, len(names) + 1))
 
 
 def _is_cache(folder: Path, name: str) -> bool:

@@ -60,10 +60,9 @@ class Changes:
         file = self._path(declaration["file"])
         names = (*declaration["files"], *declaration["absent"], *declaration["symlinks"])
         settings = (folder / name for folder in (self._root, *file.parents) for name in _SETTINGS)
-        patterns = map(self._path, declaration["listed"])
         if self._any_changed([*map(self._path, names), *settings]):
             return True
-        if any(reaches(pattern, path) for pattern in patterns for path in self._changed):
+        if any(reaches(self._path(pattern), self._changed) for pattern in declaration["listed"]):
             return True
         # No pin names a module or a table that is gone, and the code may go on without it.
         code = (_text(self._path(name)) for name in declaration["files"] if name.endswith(".py"))

@@ -106,8 +106,9 @@ class _Declarations:
 
     def _listed(self, paths: set[Path], used: set[Path]) -> dict[str, list[str]]:
         """What each pattern matches. A folder that was listed or walked stands for files like those in use there."""
-        walked = {path.parent for path in paths if split(path)[1] == (ANY_DEPTH,)}
-        patterns = {path for path in paths if split(path)[1] not in ((), (ANY_DEPTH,))}
+        wildcards = {path: parts for path in paths if (parts := split(path)[1])}
+        walked = {path.parent for path, parts in wildcards.items() if parts == (ANY_DEPTH,)}
+        patterns = {path for path, parts in wildcards.items() if parts != (ANY_DEPTH,)}
         for folder in walked.union(path for path in paths if path.is_dir()):
             for path in used:
                 if path.is_relative_to(folder) and (path.suffix not in ("", ".py") or path in self._imports.computed):

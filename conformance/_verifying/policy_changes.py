@@ -47,10 +47,11 @@ def _new_places(base: Policy, head: Policy) -> Iterator[str]:
     """A kernel of no named place needs every gate that is asked anywhere, so naming its place can ask less of it."""
     before, after = _gates_by_place(base), _gates_by_place(head)
     named = {_backend_of(place) for place in before}
+    asked_in_both = set().union(*before.values()) & set().union(*after.values())
     for place, gates in after.items():
         if place != _ANY_BACKEND and (backend := _backend_of(place)) not in named:
             still = gates | after.get(backend, set()) | after.get(_ANY_BACKEND, set())
-            if dropped := set().union(*before.values()).intersection(set().union(*after.values())) - still:
+            if dropped := asked_in_both - still:
                 yield f"a kernel that is declared for {place} alone no longer needs {say_gates(dropped)}"
 
 

@@ -31,7 +31,7 @@ class Source:
     options: tuple[str, ...]
     base: Path
     edits: tuple[tuple[str, str], ...] = ()
-    #: NVRTC and OpenCL drivers look here by themselves, and first. We have them look here last.
+    #: NVRTC and PoCL look here by themselves, and first. We have them look here last.
     current_folder: Path = field(default_factory=Path.cwd)
 
     @cached_property
@@ -60,7 +60,7 @@ class Source:
         others = (folder.resolve() for folder in (*named, self.current_folder) if os.path.isdir(folder))
         return [*self.include_folders, *(each for each in dict.fromkeys(others) if each not in self.include_folders)]
 
-    @property
+    @cached_property
     def finds_other_headers(self) -> bool:
         """Whether one lies outside the include folders' reach."""
         return self.headers.keys() != self.headers_in(self.include_folders).keys()
