@@ -63,11 +63,12 @@ _COMPUTE_SANITIZER_COMMAND = ("compute-sanitizer", "--print-limit=2", "--show-ba
 _COMPUTE_SANITIZER = Sanitizer(
     "compute-sanitizer",
     {
-        "race": r"(Error|Warning): (Race reported|Potential \w+ hazard)",
+        "race": r"(Error|Warning): (Race reported|Potential \w+ hazard)|Barrier error detected",
         "out-of-bounds": r"Invalid __\w+__ (read|write|atomic)",
     },
     (
         Pass("races", (*_COMPUTE_SANITIZER_COMMAND, "--tool=racecheck")),
+        Pass("barriers", (*_COMPUTE_SANITIZER_COMMAND, "--tool=synccheck")),
         Pass("bounds", (*_COMPUTE_SANITIZER_COMMAND, "--tool=memcheck")),
     ),
 )
