@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from kernelgate._declare.valid import valid
     from kernelgate.references._formula.define import op
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["Refused", "collective", "dim", "kernel", "known", "local", "op", "plant", "valid"]
 
 _HOMES = {

@@ -73,6 +73,18 @@ def sanitized_sum(image: Any, x: Any, y: Any, rows: int, n: int) -> None:
 
 @kg.kernel(
     ref.row_sum(dtype="f32"),
+    source=SOURCES,
+    options=["-DSTAGED_SUM"],
+    served=[{"rows": 2, "n": 64}],
+    dims={"rows": only(2)},
+    controls=[fault("shared_slot_trusted", 2, "reads-poison", "LEAVES_A_SLOT")],
+)
+def shared_sum(image: Any, x: Any, y: Any, rows: int, n: int) -> None:
+    sanitized_sum(image, x, y, rows, n)
+
+
+@kg.kernel(
+    ref.row_sum(dtype="f32"),
     source="opencl.cl",
     options=["-DRELAYED_SUM"],
     served=[{"rows": 2, "n": 64}],

@@ -1,9 +1,10 @@
 """What a runner provides. A new runner implements these in one file and adds a row to `_backends`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -188,6 +189,11 @@ class Device(ABC):
 
     def rows(self, block: Block, count: int) -> Rows | None:
         """A block's data in `count` rows, if the device can copy and compare them in place."""
+        return None
+
+    @cached_property
+    def poison_shared(self) -> Callable[[int], None] | None:
+        """Leaves a 16-bit word all over shared memory for the next launch, on a device that keeps it."""
         return None
 
 

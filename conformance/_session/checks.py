@@ -52,9 +52,11 @@ class Checker:
     def probe(self, runner: str, backend: str) -> dict[str, Any]:
         """A device's description and index, or why there is none."""
         try:
-            return {"device": asdict(self._device(runner, backend).info), "index": self._indices[runner, backend]}
+            device = self._device(runner, backend)
         except UnavailableError as error:
             return {"unavailable": str(error)}
+        index, poisons_shared = self._indices[runner, backend], device.poison_shared is not None
+        return {"device": asdict(device.info), "index": index, "poisons_shared": poisons_shared}
 
     def count_gpus(self, runner: str, backend: str) -> int:
         try:

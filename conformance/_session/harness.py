@@ -35,6 +35,8 @@ class Conditions:
     poison: Poison = NAN
     #: Buffers that get another poison than the rest.
     exceptions: Mapping[str, Poison] = field(default_factory=dict)
+    #: What each launch finds in shared memory, where `Harness.poisons_shared`. Otherwise it is left as it is.
+    shared: Poison | None = None
     placement: Placement = Placement.GUARDED
     #: What each scratch buffer starts with, in place of poison.
     leftovers: Sequence[Array] = ()
@@ -121,6 +123,11 @@ class Harness(ABC):
     def reordering(self) -> str:
         """What `Conditions.reordered` does to this kernel on this device, if it can do anything."""
         return ""
+
+    @property
+    def poisons_shared(self) -> bool | None:
+        """Whether `Conditions.shared` works on this device, or None if no launch has had shared memory."""
+        return None
 
     def release(self) -> None:
         """Give the buffers back, and keep what is compiled."""

@@ -19,9 +19,12 @@ from kernelgate.references._formula.op import Shape
 from kernelgate.runners._compilers.sources import Source
 from kernelgate.runners._device import Block, Function, Image, ImageDevice, Operand, Pointer, Traced
 from kernelgate.runners._errors import KernelFaultError
+from kernelgate.runners._guarded import ZERO
 from kernelgate.runners._limits import require_fit
 
 _SHOWN_NAMES = 50
+# The last of a poison's words, so that it is seldom taken for a buffer's.
+_SHARED_SLOT = 13
 
 
 class ImageHarness(Harness):
@@ -38,7 +41,8 @@ class ImageHarness(Harness):
         self._functions: dict[str, Function] = {}
         self._recording: list[Traced] | None = None
         self._has_prepared = False
-        self._is_reordered = False
+        self._conditions = Conditions()
+        self._has_shared = False
         self._homes: dict[str, tuple[Path, str]] = {}
         #: Each kernel that has been traced or launched, as `held` lists it.
         self.launched: set[tuple[Path, str]] = set()
@@ -72,6 +76,17 @@ class ImageHarness(Harness):
     @property
     def reordering(self) -> str:
         return self._reordering.description
+
+    @property
+    def poisons_shared(self) -> bool | None:
+        return self.device.poison_shared is not None if self._has_shared else None
+
+    def release(self) -> None:
+        """Poison that is left in shared memory would make another gate's verdict depend on what ran before it."""
+        super().release()
+        if self._has_shared and self.device.poison_shared:
+            with contextlib.suppress(KernelFaultError):
+                self.device.poison_shared(ZERO.word)
 
     def held(self) -> set[tuple[Path, str]]:
         """The file and the name of each kernel in the images."""
@@ -110,7 +125,7 @@ class ImageHarness(Harness):
         return Operand(block, offset, shape=layout.shape, dtype=layout.dtype, strides=layout.strides)
 
     def _call(self, arguments: Mapping[str, Any], shape: Shape, conditions: Conditions) -> dict[str, Stored]:
-        self._is_reordered = conditions.reordered
+        self._conditions = conditions
         try:
             with user_code():
                 self._launcher(arguments)
@@ -145,5 +160,9 @@ class ImageHarness(Harness):
 
     def _run_launch(self, launch: Launch, traced: Traced) -> None:
         require_fit(traced, self.device.limits)
-        function = self._reordering.function(traced.name) if self._is_reordered else launch.function
+        function = self._reordering.function(traced.name) if self._conditions.reordered else launch.function
+        if launch.geometry.shared_bytes or traced.resources.shared_bytes:
+            self._has_shared = True
+            if self._conditions.shared and self.device.poison_shared:
+                self.device.poison_shared(self._conditions.shared.word_for(_SHARED_SLOT))
         function.launch(launch.geometry, launch.arguments)

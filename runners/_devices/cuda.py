@@ -4,7 +4,7 @@ import ctypes
 import hashlib
 import re
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,7 @@ from kernelgate.runners._device import (
 )
 from kernelgate.runners._devices.cuda_memory import CudaBlock, call
 from kernelgate.runners._devices.kernel_rows import KernelRows, RowKernels
+from kernelgate.runners._devices.shared_poison import shared_poisoner
 from kernelgate.runners._errors import KernelFaultError, UnavailableError
 from kernelgate.runners._rows import Rows
 
@@ -90,6 +91,10 @@ class CudaDevice(ImageDevice):
 
     def rows(self, block: Block, count: int) -> Rows:
         return KernelRows(self._row_kernels, block, count)
+
+    @cached_property
+    def poison_shared(self) -> Callable[[int], None] | None:
+        return shared_poisoner(self, "shared.cu", 2 * self._attribute("MULTIPROCESSOR_COUNT"), 256)
 
     @cached_property
     def _row_kernels(self) -> RowKernels:

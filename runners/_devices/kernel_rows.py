@@ -1,14 +1,11 @@
 """Rows in the memory of a CUDA or OpenCL device, which two kernels of ours copy and compare."""
 
-from pathlib import Path
-
 import numpy as np
 
 from kernelgate.references._formats import Array
 from kernelgate.runners._arguments import bind
-from kernelgate.runners._compilers.cache import default_folder
-from kernelgate.runners._compilers.sources import Source
 from kernelgate.runners._device import Block, Function, Geometry, ImageDevice, Placement, Pointer
+from kernelgate.runners._devices.own_kernels import own_kernels
 from kernelgate.runners._guarded import as_bytes
 from kernelgate.runners._rows import Rows
 
@@ -20,9 +17,7 @@ _ALIGNMENT = 128
 class RowKernels:
     def __init__(self, device: ImageDevice, file_name: str) -> None:
         self._device = device
-        path = Path(__file__).resolve().with_name(file_name)
-        self._image = device.load(Source(path, (), path.parent), default_folder())
-        self._fill, self._compare = map(self._function, ("fill_rows", "compare_rows"))
+        self._fill, self._compare = own_kernels(device, file_name, "fill_rows", "compare_rows")
         self._kept: dict[str, Block] = {}
 
     def allocate(self, nbytes: int, recycled: Block | None = None) -> Block:
@@ -38,11 +33,6 @@ class RowKernels:
         if not is_compared.all():
             raise RuntimeError("the device did not run our comparison to its end")
         return np.asarray(differs.any(axis=0))
-
-    def _function(self, name: str) -> Function:
-        function = self._image.function(name)
-        assert function is not None
-        return function
 
     def _small(self, name: str, data: Array) -> Block:
         block = self._kept[name] = self.allocate(data.nbytes, self._kept.get(name))

@@ -9,6 +9,8 @@ import struct
 from pathlib import Path
 from typing import Any
 
+import pyopencl as cl
+
 from kernelgate.runners._errors import UnavailableError
 
 _SETTINGS = {
@@ -37,6 +39,15 @@ def prepare(device: Any) -> None:
             raise UnavailableError("PoCL links each kernel with ld, which is not on the PATH; install binutils")
         if device.version.endswith("x86_64-unknown-linux-gnu-generic"):
             _name_cpu(device)
+
+
+def queue_for_each_thread(context: Any) -> list[Any]:
+    """Each thread has local memory of its own, and on the usual queue the first to wake may take every group."""
+    try:
+        units = context.devices[0].create_sub_devices([cl.device_partition_property.EQUALLY, 1])
+        return [cl.CommandQueue(context, unit) for unit in units]
+    except cl.Error:
+        return []
 
 
 def _name_cpu(device: Any) -> None:

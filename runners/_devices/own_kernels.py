@@ -1,0 +1,13 @@
+"""Load the kernels that lie beside this file."""
+
+from pathlib import Path
+
+from kernelgate.runners._compilers.cache import default_folder
+from kernelgate.runners._compilers.sources import Source
+from kernelgate.runners._device import Function, ImageDevice
+
+
+def own_kernels(device: ImageDevice, file_name: str, *names: str) -> list[Function]:
+    path = Path(__file__).resolve().with_name(file_name)
+    image = device.load(Source(path, (), path.parent), default_folder())
+    return [function for name in names if (function := image.function(name))]

@@ -1,0 +1,10 @@
+KERNEL fill_shared(unsigned word, unsigned count SHARED_PARAMETER) {
+    SHARED
+    for (unsigned at = THREAD; at < count; at += THREADS) shared[at] = word;
+}
+
+// Reads what the last launch left, as a kernel with the fault would.
+KERNEL peek_shared(GLOBAL unsigned* seen SHARED_PARAMETER) {
+    SHARED
+    seen[GROUP] = shared[0];
+}

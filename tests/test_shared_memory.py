@@ -1,0 +1,92 @@
+"""Shared memory that a kernel reads and never wrote."""
+
+import itertools
+
+import pytest
+from sources import lines
+
+from conftest import checker
+from kernelgate._session.controls import SHARED_MEMORY_CONTROL
+
+DIALECTS = {
+    "opencl": ("cl", "__kernel", "__global", "__local", "get_group_id(0)", "get_local_id(0)", "barrier(1)"),
+    "cuda": ("cu", 'extern "C" __global__', "", "__shared__", "blockIdx.x", "threadIdx.x", "__syncthreads()"),
+}
+REDUCE = """
+KERNEL void reduce(GLOBAL const float* x, GLOBAL float* y, int n) {
+    SHARED float parts[64];
+    float part = START;
+    for (int i = THREAD; i < n; i += 32) part = JOIN(part, x[GROUP * n + i]);
+    if (WRITES) parts[THREAD] = part;
+    BARRIER;
+    if (THREAD) return;
+    for (int i = 1; i < SLOTS; i++) part = JOIN(part, parts[i]);
+    y[GROUP] = part;
+}
+"""
+JOINS = {"row_sum": ("0", "((a) + (b))"), "row_max": ("(-1.0f / 0.0f)", "fmax(a, b)")}
+
+
+@pytest.fixture(params=DIALECTS)
+def backend(request):
+    if request.param == "cuda":
+        request.getfixturevalue("cuda")
+    return request.param
+
+
+def declare(project, backend, op="row_sum", slots="32", writes="1"):
+    suffix, *words = DIALECTS[backend]
+    names = ("KERNEL", "GLOBAL", "SHARED", "GROUP", "THREAD", "BARRIER", "START", "JOIN(a, b)", "SLOTS", "WRITES")
+    macros = zip(names, (*words, *JOINS[op], slots, writes), strict=True)
+    project.write(f"reduce.{suffix}", "".join(f"#define {name} {text}\n" for name, text in macros) + REDUCE)
+    return project.declare(f"""
+        @kg.kernel(ref.{op}(dtype="f32"), source="reduce.{suffix}", served=[{{"rows": 3, "n": 200}}],
+                   dims={{"n": kg.dim(tile=32)}})
+        def reduce(image, x, y, rows, n):
+            image.reduce[rows, 32](x, y, n)
+        """)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [{"slots": "64"}, {"slots": "33", "op": "row_max"}, {"writes": "THREAD < n"}],
+    ids=["more slots than threads", "a maximum that skips NaN", "idle threads write nothing"],
+)
+def test_a_slot_that_nothing_wrote_is_named(project, backend, fault):
+    result = project.check(declare(project, backend, **fault), 2, backend, save=True)
+    assert result["reasons"] == ["reads-poison"]
+    assert "what shared memory held before the launch" in lines(result)
+    assert "smallest: at rows=1 n=1" in lines(result)
+
+
+def test_a_right_kernel_passes_and_is_told_what_was_poisoned(project, backend):
+    result = project.check(declare(project, backend), 2, backend)
+    assert (result["outcome"], "also in shared memory" in result["detail"]) == ("pass", True)
+
+
+def test_no_poison_is_left_for_another_gate(project, backend):
+    kernel = declare(project, backend, slots="64")
+    assert [project.check(kernel, gate, backend)["outcome"] for gate in (2, 3)] == ["fail", "pass"]
+
+
+def test_the_reason_holds_when_another_process_clears_some_poison(project, monkeypatch):
+    device = checker()._device("pyopencl", "opencl")
+    poison, arrives = device.poison_shared, itertools.cycle([True] * 6 + [False])
+    monkeypatch.setattr(device, "poison_shared", lambda word: poison(word * next(arrives)))
+    kernel = declare(project, "opencl", slots="64")
+    assert [project.check(kernel, 2)["reasons"] for _ in range(7)] == [["reads-poison"]] * 7
+
+
+def test_a_device_that_keeps_no_poison_says_so_and_has_no_such_control(project):
+    declare(project, "opencl")
+    project.write(
+        "conftest.py",
+        """
+        from kernelgate.runners._devices import opencl, shared_poison
+        opencl.shared_poisoner = lambda *given: shared_poison.shared_poisoner(*given[:-1], lambda *launch: None)
+        """,
+    )
+    run = project.pytest("--backend=opencl", "-m", "gate2")
+    assert run.status == 0, run.text
+    assert "none in shared memory on this device" in run.predicate["checks"][0]["detail"]
+    assert SHARED_MEMORY_CONTROL not in str(run.predicate["controls"])
