@@ -1,10 +1,13 @@
 """Time judging every output of one large launch, reference included, beside float64 and `torch.testing.assert_close`.
 
 Both start from operands and outputs that lie on the device. The launches are those that gate 3 makes at the shape.
+Both run under the settings that a worker gets.
 """
 
 import argparse
+import os
 import statistics
+import sys
 import time
 
 import torch
@@ -18,8 +21,12 @@ from kernelgate._inputs import families
 from kernelgate._session.harness import Conditions
 from kernelgate._session.status import Status
 from kernelgate._session.torch_harness import TorchHarness
+from kernelgate._session.worker import TUNING
 from kernelgate.references._formula.expected import expect
 from kernelgate.runners._backends import open_device
+
+if TUNING.keys() - os.environ.keys():
+    os.execve(sys.executable, sys.orig_argv, TUNING | os.environ)
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--backend", default="cpu", choices=["cpu", "cuda"])
@@ -75,7 +82,7 @@ print("| Op | Shape | Reference | Comparing | The peer | Both, of the peer's |\n
 for kernel in (rms_norm, matmul):
     harness, taken = TorchHarness(kernel, {}, device, Status()), []
     for case in schedule(kernel, kernel.served, families.finite(kernel), shapes._EFFORT, 7):
-        result = harness.run(case.stored(), case.shape, Conditions())
+        result = harness.run(case.stored, case.shape, Conditions())
         taken.append((seconds(reference, case), seconds(compare, case, reference(case), result), seconds(peer)))
     means = [statistics.mean(filter(None, column)) for column in zip(*taken, strict=True)]
     figures = " | ".join(f"{mean * 1e3:.1f}" for mean in means)

@@ -85,7 +85,7 @@ def verdict(file, name, peer):
         }
         try:
             # Fresh memory is mostly zeros, so a peer gets no poison.
-            outputs = harness.run(Case.whole(op, shape, values).stored(), shape, Conditions(ZERO)).outputs
+            outputs = harness.run(Case.whole(op, shape, values).stored, shape, Conditions(ZERO)).outputs
         except Refused:
             return shape not in kernel.served
         except KernelFaultError:

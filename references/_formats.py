@@ -1,7 +1,7 @@
 """Number formats as data, and rounding that does not depend on the installed ml_dtypes."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -109,8 +109,17 @@ def bits_of(stored: Array) -> Array:
 
 def decode(stored: Array) -> Array:
     """The float64 values of a stored array."""
+    if stored.dtype == np.float16 and stored.ndim:
+        # NumPy converts each one in software, and a subnormal five times slower than this.
+        return _every_f16().take(bits_of(stored), mode="wrap")
     with np.errstate(invalid="ignore"):
         return stored.astype(np.float64)
+
+
+@cache
+def _every_f16() -> Array:
+    with np.errstate(invalid="ignore"):
+        return np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float64)
 
 
 def _floating(name: str, dtype_name: str, precision: int, max_exponent: int) -> Format:

@@ -269,6 +269,17 @@ def test_each_output_has_its_own_verdict(project):
     assert project.check(project.declare(text), 3)["outputs"] == {"y": "pass", "twice": "fail"}
 
 
+@pytest.mark.parametrize(("note", "is_packed_each_time"), [("1", False), ("[]", True)])
+def test_a_repeated_case_is_packed_once_unless_its_launcher_could_change_that(project, note, is_packed_each_time):
+    project.write("sum.cl", SUM)
+    pack = f'pack=lambda x: calls.append(0) or {{"note": {note}}}'
+    kernel = project.declare("calls = []" + row_sum(more=pack, takes="image, x, y, rows, n, note"))
+    calls = kernel.pack.__globals__["calls"]
+    calls.clear()
+    launches = project.check(kernel, 2)["figures"]["launches"]
+    assert len(calls) == launches if is_packed_each_time else 0 < len(calls) < launches / 2
+
+
 def test_packed_operands_are_what_the_launcher_gets(project):
     project.write("sum.cl", SUM.replace("x[row * n + i]", "x[i * get_num_groups(0) + row]"))
     text = row_sum(more='pack=lambda x, n: {"columns": x.T, "count": n}', takes="image, columns, y, rows, count")

@@ -57,7 +57,7 @@ def _mismatch_probe(trial: Trial, name: str, reason: str, conditions: Conditions
     op = trial.kernel.op
 
     def probe(case: Case) -> Failure | None:
-        result = trial.harness.run(case.stored(), case.shape, conditions)
+        result = trial.harness.run(case.stored, case.shape, conditions)
         expected = expect(op, case.fill.values, case.shape, trial.allowances)
         score = judge(case, op.outputs[name], expected[name], result.stored[name], result.poison_words.get(name))
         if reason not in score.mismatches:
@@ -133,7 +133,7 @@ class Explainer:
         fill, expected = None, {}
         for case in schedule(kernel, [shape], families.finite(kernel), effort, trial.seed):
             try:
-                stored = trial.harness.run(case.stored(), shape, Conditions()).stored[output]
+                stored = trial.harness.run(case.stored, shape, Conditions()).stored[output]
             except (Refused, KernelFaultError) as error:
                 trial.device_lost |= isinstance(error, DeviceLostError)
                 return False

@@ -253,7 +253,7 @@ def _difference_probe(trial: Trial, name: str, conditions: Conditions) -> Probe:
     turns = (Conditions(), replace(conditions, placement=Placement.GUARDED))
 
     def probe(case: Case) -> Failure | None:
-        first, then = (trial.harness.run(case.stored(), case.shape, _reaching_shared(turn)).kept() for turn in turns)
+        first, then = (trial.harness.run(case.stored, case.shape, _reaching_shared(turn)).kept() for turn in turns)
         difference = first_unequal(name, first.stored[name], then.stored[name])
         return _failure(case, difference, first.outputs, then.outputs) if difference else None
 

@@ -67,7 +67,7 @@ class _Replacement:
             return
         where = trial.kernel.describe(case.shape)
         try:
-            theirs = other.run(case.stored(), case.shape, Conditions()).stored
+            theirs = other.run(case.stored, case.shape, Conditions()).stored
         except Refused:
             return
         except KernelFaultError as fault:

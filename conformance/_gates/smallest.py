@@ -51,7 +51,7 @@ def run_keeping_faults(trial: Trial, case: Case, conditions: Conditions) -> Resu
 def _fault_probe(trial: Trial, reason: str, conditions: Conditions) -> Probe:
     def probe(case: Case) -> Failure | None:
         try:
-            trial.harness.run(case.stored(), case.shape, conditions)
+            trial.harness.run(case.stored, case.shape, conditions)
         except KernelFaultError as fault:
             if fault.reason != reason:
                 raise

@@ -26,7 +26,7 @@ def check_streams(trial: Trial) -> str:
     expected = expect(kernel.op, case.fill.values, case.fill.shape, trial.allowances)
 
     def mismatches(conditions: Conditions) -> dict[str, list[Mismatch]]:
-        outputs = trial.harness.run(case.stored(), case.shape, conditions).stored
+        outputs = trial.harness.run(case.stored, case.shape, conditions).stored
         scores = (
             judge(case, kernel.op.outputs[name], expected[name], stored, None) for name, stored in outputs.items()
         )

@@ -86,7 +86,7 @@ class Trial:
     def run(self, case: Case, conditions: Conditions) -> Result | None:
         """Launch a case. None means that it was refused, or that a finding was added."""
         try:
-            return self.harness.run(case.stored(), case.shape, conditions)
+            return self.harness.run(case.stored, case.shape, conditions)
         except (Refused, KernelFaultError) as error:
             self.note(error, case.shape)
             return None

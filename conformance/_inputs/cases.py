@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,8 @@ class Case:
         """A case that is its own fill."""
         return cls(Fill(op, shape, values), shape, {dim: np.arange(shape[dim]) for dim in op.batch_dims})
 
-    def stored(self) -> dict[str, Input]:
+    @cached_property
+    def stored(self) -> Mapping[str, Input]:
         """The inputs as the kernel gets them."""
         return {name: self._drawn(name, pooled) for name, pooled in self.fill.stored.items()}
 

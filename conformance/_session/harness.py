@@ -83,12 +83,12 @@ class Harness(ABC):
         self._status = status
         self._launcher = NamedCall(kernel.launcher, kernel.op)
         self._buffers = Buffers(device)
+        self._latest: tuple[Mapping[str, Input], dict[str, Any]] | None = None
 
     def run(self, inputs: Mapping[str, Input], shape: Shape, conditions: Conditions) -> Result:
         """Raises `KernelFaultError`, or `Refused` from the launcher."""
         common = self._common_arguments(shape)
-        with user_code():
-            packed = packed_inputs(self.kernel, inputs, shape, self._variant)
+        packed = self._pack(inputs, shape)
         placed, layouts = self._place_operands(packed, shape, conditions)
         scratch: list[Placed] = []
 
@@ -131,7 +131,7 @@ class Harness(ABC):
 
     def release(self) -> None:
         """Give the buffers back, and keep what is compiled."""
-        self._buffers = Buffers(self.device)
+        self._buffers, self._latest = Buffers(self.device), None
 
     @abstractmethod
     def trace(self, shape: Shape) -> list[Traced]:
@@ -185,6 +185,18 @@ class Harness(ABC):
     def _own_state(self) -> contextlib.AbstractContextManager[None]:
         """Keeps what this kernel's code does to the process from reaching other kernels."""
         return contextlib.nullcontext()
+
+    def _pack(self, inputs: Mapping[str, Input], shape: Shape) -> dict[str, Any]:
+        """Gate 2 launches one case many times, and `pack` can cost more than all the rest."""
+        if self._latest is not None and self._latest[0] is inputs:
+            return self._latest[1]
+        self._latest = None  # Frees the last case's arrays first.
+        with user_code():
+            packed = packed_inputs(self.kernel, inputs, shape, self._variant)
+        # Anything else reaches the launcher itself, which may change it.
+        if self.kernel.pack and all(isinstance(value, np.ndarray | Drawn | int | float) for value in packed.values()):
+            self._latest = (inputs, packed)
+        return packed
 
     def _zeros(self, shape: Shape) -> dict[str, Array]:
         return {name: np.zeros(each.extents(shape), each.format.dtype) for name, each in self.kernel.op.inputs.items()}

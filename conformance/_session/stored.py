@@ -74,6 +74,8 @@ class StoredRows(Stored):
 
 
 def _distinct_places(draw: Array, unlike: Callable[[Array], Array]) -> Array:
-    _, starts, entries = np.unique(draw, return_index=True, return_inverse=True)
-    places, firsts = np.arange(len(draw)), starts[entries]
-    return places if len(starts) == len(draw) else places[(firsts == places) | unlike(firsts)]
+    places, starts = np.arange(len(draw)), np.full(draw.max(initial=0) + 1, len(draw))
+    np.minimum.at(starts, draw, places)
+    firsts = starts[draw]
+    is_first = firsts == places
+    return places if is_first.all() else np.flatnonzero(is_first | unlike(firsts))

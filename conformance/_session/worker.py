@@ -20,7 +20,7 @@ _POLL_SECONDS = 0.25
 _PROGRESS_SECONDS = 20.0
 _LOG_BYTES = 8000
 _MOST_TORCH_THREADS = 4
-_TUNING = {
+TUNING = {
     # glibc would map and unmap each of NumPy's temporaries, and the page faults cost more than the arithmetic.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
@@ -127,7 +127,7 @@ class Worker:
                 pass_fds=(*inherited, lifeline),
                 start_new_session=True,
                 env={
-                    **_TUNING,
+                    **TUNING,
                     **_cpu_share(self.sharers),
                     **os.environ,
                     **self.environment,

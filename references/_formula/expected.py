@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -67,25 +68,30 @@ class Expected:
 
         It is above 1 exactly where a value is not admitted, and infinite where no error is allowed.
         """
-        ratios = self._ratios(stored)
+        ratios = _ratios(self.roundings, stored, self.middle, self.radius)
         inside = np.clip(np.nan_to_num(ratios, nan=0.0, posinf=0.0), 0.0, 1.0)
         outside = np.maximum(np.where(np.isnan(ratios), np.inf, ratios), np.nextafter(1.0, 2.0))
         return np.where(self.admits(stored), inside, outside)
 
     def worst_admitted_ratio(self, stored: Array, among: Array) -> float:
         """The largest of `error_ratios` where `among` holds, given that every value is admitted."""
-        ratios = self[among]._ratios(stored[among])
-        return min(1.0, float(np.max(ratios, initial=0.0, where=np.isfinite(ratios))))
+        parts = [stored, self.middle, self.radius]
+        if not among.all():
+            # Many times quicker than indexing each with the mask.
+            places = np.flatnonzero(among)
+            parts = [part.take(places) for part in parts]
+        ratios = _ratios(self.roundings, *parts)
+        ratios[~np.isfinite(ratios)] = 0.0
+        return min(1.0, float(ratios.max(initial=0.0)))
 
-    def _ratios(self, stored: Array) -> Array:
-        with np.errstate(all="ignore"):
-            # A hair towards the middle, since the gap below a power of two is half the gap above.
-            nearer = stored + (self.middle - stored) * 2.0**-16
-            gap = np.zeros(())
-            for format in self.roundings:
-                gap = np.maximum(gap, format.spacing(nearer) if format.is_float else 1.0)
-            error = np.abs(stored - self.middle) - gap / 2
-            return np.asarray(np.maximum(error, 0.0) / self.radius)
+
+def _ratios(roundings: tuple[Format, ...], stored: Array, middle: Array, radius: Array) -> Array:
+    with np.errstate(all="ignore"):
+        distance = middle - stored
+        # A hair towards the middle, since the gap below a power of two is half the gap above.
+        nearer = stored + distance * 2.0**-16
+        gap = reduce(np.maximum, (format.spacing(nearer) if format.is_float else np.ones(()) for format in roundings))
+        return np.asarray(np.maximum(np.abs(distance) - gap / 2, 0.0) / radius)
 
 
 def expect(

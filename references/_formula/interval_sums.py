@@ -33,11 +33,10 @@ class IntervalSums(IntervalOrders):
         It aligns terms by their stored exponents, so there a subnormal counts as the smallest normal number.
         """
         a, b, first = left.finite_part, right.finite_part, start.finite_part
-        sizes = (
-            np.maximum(side.most, floor * (side.most != 0)) for side, floor in zip((a, b), sides.floors, strict=True)
-        )
+        counted = (a.most != 0, b.most != 0)
+        sizes = map(_raised_to, (a.most, b.most), counted, sides.floors)
         magnitude = contract(next(sizes), next(sizes), axis) + first.most
-        terms = _count(a.most != 0, b.most != 0, axis) + np.sign(first.most)
+        terms = _count(*counted, axis) + np.sign(first.most)
         quantum = np.nan_to_num(a.quantum.min(axis, keepdims=True) * b.quantum.min(axis, keepdims=True))
         spread = sum(
             contract(wide.radius, other.most, axis) for wide, other in ((a, b), (b, a)) if wide.low is not wide.high
@@ -145,6 +144,11 @@ class IntervalSums(IntervalOrders):
         if after_lone_term >= length:
             return int(length)
         return np.where(np.count_nonzero(terms.most, axis, keepdims=True) <= 1, after_lone_term + 1, length)
+
+
+def _raised_to(sizes: Array, counted: Array, floor: float) -> Array:
+    below = (sizes < floor) & counted
+    return np.where(below, floor, sizes) if below.any() else sizes
 
 
 def _flag(mask: Array) -> Interval:
