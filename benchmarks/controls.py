@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from kernelgate._session.controls import SHARED_MEMORY_CONTROL, builtin_controls
+from kernelgate._session.controls import SHARED_MEMORY_CONTROLS, builtin_controls
 from kernelgate._session.outcomes import settle, settle_control
 from kernelgate._session.request import Invocation, Request, Settings
 from kernelgate._session.sanitizers import SANITIZER_REASONS
@@ -25,7 +25,7 @@ def misses(backend, runner, seed):
                 and plant.backend in (None, backend)
                 and plant.reason not in (*SANITIZER_REASONS, "unlaunched")
                 and (plant.reason not in ("out-of-bounds", "order-dependent") or device["has_unmapped_pages"])
-                and (plant.name != SHARED_MEMORY_CONTROL or probe["poisons_shared"])
+                and (plant.name not in SHARED_MEMORY_CONTROLS or probe["poisons_shared"])
             ]
             for place, plant in enumerate(plants):
                 if place == 0:

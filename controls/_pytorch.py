@@ -104,6 +104,15 @@ def _dot_products(a: Any, b: Any, fault: str = "") -> Any:
     return sum(terms.half().unbind(-1)).float() if fault == "dot_summed_in_f16" else terms.sum(-1)  # type: ignore[union-attr]
 
 
+def _staged_sum(x: Any, fault: str = "") -> Any:
+    """PyTorch's own way to compile CUDA C++ with no toolkit."""
+    from torch.cuda.jiterator import _create_jit_fn
+
+    name, start = ("trusting", "") if fault == "shared_slot_trusted" else ("clearing", "offset = 0;")
+    body = f"__shared__ volatile float offset; {start} return x + offset;"
+    return _create_jit_fn(f"template <typename T> T {name}(T x) {{ {body} }}")(x).sum(-1)
+
+
 def _triton_dot(a: Any, b: Any, c: Any, fault: str = "") -> None:
     from kernelgate.controls._triton import dot_products
 
@@ -151,6 +160,15 @@ _declare(
     {"order_follows_batch": "batch-variant"},
     served=[{"rows": 16, "n": 16}],
     batch_invariant=True,
+)
+_declare(
+    _staged_sum,
+    _ROW_SUM,
+    2,
+    {"shared_slot_trusted": "reads-poison"},
+    served=[{"rows": 2, "n": 8}],
+    dims={"rows": only(2)},
+    backends=["cuda"],
 )
 _declare(
     _narrowed_sum,

@@ -6,7 +6,8 @@ import pytest
 from sources import lines
 
 from conftest import checker
-from kernelgate._session.controls import SHARED_MEMORY_CONTROL
+from kernelgate._session.controls import builtin_controls
+from kernelgate._session.request import Request
 
 DIALECTS = {
     "opencl": ("cl", "__kernel", "__global", "__local", "get_group_id(0)", "get_local_id(0)", "barrier(1)"),
@@ -89,4 +90,13 @@ def test_a_device_that_keeps_no_poison_says_so_and_has_no_such_control(project):
     run = project.pytest("--backend=opencl", "-m", "gate2")
     assert run.status == 0, run.text
     assert "none in shared memory on this device" in run.predicate["checks"][0]["detail"]
-    assert SHARED_MEMORY_CONTROL not in str(run.predicate["controls"])
+    assert "shared_slot_trusted" not in str(run.predicate["controls"])
+
+
+@pytest.mark.usefixtures("cuda")
+@pytest.mark.parametrize(("fault", "reasons"), [("", []), ("shared_slot_trusted", ["reads-poison"])])
+def test_a_pytorch_kernel_meets_the_poison_too(fault, reasons):
+    (twin,) = (each for each in builtin_controls() if each.name == "twin_of_shared_slot_trusted")
+    report = checker().check(twin, Request("gate2", "cuda", plant=f"torch_{fault}" if fault else None)).report
+    assert [finding.reason for finding in report.findings] == reasons
+    assert all("shared memory" in text for text in [finding.summary for finding in report.findings] or [report.detail])

@@ -10,7 +10,7 @@ from kernelgate._declare.kernel import Kernel
 from kernelgate._declare.parts import Plant
 from kernelgate._gates.lone_term import has_long_variance
 from kernelgate._plugin.items import CheckItem, ControlItem
-from kernelgate._session.controls import SHARED_MEMORY_CONTROL, builtin_controls, chip_controls
+from kernelgate._session.controls import SHARED_MEMORY_CONTROLS, builtin_controls, chip_controls
 from kernelgate._session.request import Declared, Request
 from kernelgate._session.sanitizers import SANITIZER_REASONS
 from kernelgate.runners._chips import table
@@ -62,7 +62,7 @@ def _applies(plant: Plant, check: CheckItem, planner: "Planner", *, is_builtin: 
         return True
     if plant.reason == "unlaunched":
         return check.request.unlaunched == "error"
-    if plant.name == SHARED_MEMORY_CONTROL:
+    if plant.name in SHARED_MEMORY_CONTROLS:
         return bool(planner.reach.probe(check.runner, check.backend)["poisons_shared"])
     if plant.reason in (*_CARD_REASONS, "order-dependent"):
         device = DeviceInfo(**planner.reach.probe(check.runner, check.backend)["device"])

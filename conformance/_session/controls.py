@@ -12,8 +12,8 @@ from kernelgate._gates.catalog import GATES
 _CHIP_BACKENDS = ("cuda", "hip", "xpu", "metal")
 #: What the shipped images are built for. Debian's ocloc does not know bmg-g31, so its rule is shown on code for pvc.
 PREBUILT_TARGETS = {"cuda": "sm_90", "hip": "gfx1030", "xpu": "pvc"}
-#: It can be red only on a device that keeps poison in shared memory.
-SHARED_MEMORY_CONTROL = "shared_slot_trusted"
+#: These can be red only on a device that keeps poison in shared memory.
+SHARED_MEMORY_CONTROLS = ("shared_slot_trusted", "torch_shared_slot_trusted")
 
 
 @functools.cache

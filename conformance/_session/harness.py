@@ -23,9 +23,11 @@ from kernelgate.references._formats import Array
 from kernelgate.references._formula.op import Shape
 from kernelgate.runners._device import Block, Device, Placement, Traced
 from kernelgate.runners._errors import KernelFaultError
-from kernelgate.runners._guarded import NAN, Poison
+from kernelgate.runners._guarded import NAN, ZERO, Poison
 
 _BYTE = np.dtype(np.uint8)
+# The last of a poison's words, so that it is seldom taken for a buffer's.
+_SHARED_SLOT = 13
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,8 @@ class Harness(ABC):
         self._status = status
         self._launcher = NamedCall(kernel.launcher, kernel.op)
         self._buffers = Buffers(device)
+        #: Whether `Conditions.shared` has worked since `release`, or None if no launch has needed it.
+        self.poisons_shared: bool | None = None
         self._latest: tuple[Mapping[str, Input], dict[str, Any]] | None = None
 
     def run(self, inputs: Mapping[str, Input], shape: Shape, conditions: Conditions) -> Result:
@@ -124,14 +128,14 @@ class Harness(ABC):
         """What `Conditions.reordered` does to this kernel on this device, if it can do anything."""
         return ""
 
-    @property
-    def poisons_shared(self) -> bool | None:
-        """Whether `Conditions.shared` works on this device, or None if no launch has had shared memory."""
-        return None
-
     def release(self) -> None:
         """Give the buffers back, and keep what is compiled."""
         self._buffers, self._latest = Buffers(self.device), None
+        if self.poisons_shared:
+            # Otherwise another gate's verdict would depend on what ran before it.
+            with contextlib.suppress(KernelFaultError):
+                self._poison_shared(Conditions(shared=ZERO))
+        self.poisons_shared = None
 
     @abstractmethod
     def trace(self, shape: Shape) -> list[Traced]:
@@ -185,6 +189,13 @@ class Harness(ABC):
     def _own_state(self) -> contextlib.AbstractContextManager[None]:
         """Keeps what this kernel's code does to the process from reaching other kernels."""
         return contextlib.nullcontext()
+
+    def _poison_shared(self, conditions: Conditions) -> None:
+        """To be called right before a launch that may use shared memory."""
+        if conditions.shared is not None:
+            self.poisons_shared = self.device.poison_shared is not None
+            if self.device.poison_shared is not None:
+                self.device.poison_shared(conditions.shared.word_for(_SHARED_SLOT))
 
     def _pack(self, inputs: Mapping[str, Input], shape: Shape) -> dict[str, Any]:
         """Gate 2 launches one case many times, and `pack` can cost more than all the rest."""

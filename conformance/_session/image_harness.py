@@ -19,12 +19,9 @@ from kernelgate.references._formula.op import Shape
 from kernelgate.runners._compilers.sources import Source
 from kernelgate.runners._device import Block, Function, Image, ImageDevice, Operand, Pointer, Traced
 from kernelgate.runners._errors import KernelFaultError
-from kernelgate.runners._guarded import ZERO
 from kernelgate.runners._limits import require_fit
 
 _SHOWN_NAMES = 50
-# The last of a poison's words, so that it is seldom taken for a buffer's.
-_SHARED_SLOT = 13
 
 
 class ImageHarness(Harness):
@@ -42,7 +39,6 @@ class ImageHarness(Harness):
         self._recording: list[Traced] | None = None
         self._has_prepared = False
         self._conditions = Conditions()
-        self._has_shared = False
         self._homes: dict[str, tuple[Path, str]] = {}
         #: Each kernel that has been traced or launched, as `held` lists it.
         self.launched: set[tuple[Path, str]] = set()
@@ -76,17 +72,6 @@ class ImageHarness(Harness):
     @property
     def reordering(self) -> str:
         return self._reordering.description
-
-    @property
-    def poisons_shared(self) -> bool | None:
-        return self.device.poison_shared is not None if self._has_shared else None
-
-    def release(self) -> None:
-        """Poison that is left in shared memory would make another gate's verdict depend on what ran before it."""
-        super().release()
-        if self._has_shared and self.device.poison_shared:
-            with contextlib.suppress(KernelFaultError):
-                self.device.poison_shared(ZERO.word)
 
     def held(self) -> set[tuple[Path, str]]:
         """The file and the name of each kernel in the images."""
@@ -162,7 +147,5 @@ class ImageHarness(Harness):
         require_fit(traced, self.device.limits)
         function = self._reordering.function(traced.name) if self._conditions.reordered else launch.function
         if launch.geometry.shared_bytes or traced.resources.shared_bytes:
-            self._has_shared = True
-            if self._conditions.shared and self.device.poison_shared:
-                self.device.poison_shared(self._conditions.shared.word_for(_SHARED_SLOT))
+            self._poison_shared(self._conditions)
         function.launch(launch.geometry, launch.arguments)

@@ -104,6 +104,8 @@ class TorchHarness(Harness):
         return stored if count else Stored(stored.array)
 
     def _launch(self, arguments: Mapping[str, Any], conditions: Conditions) -> Any:
+        if self.device.info.backend != "cpu":
+            self._poison_shared(conditions)
         if conditions.stream is None:
             return self._launcher(arguments)
         run = torch_streams.on_side_stream if conditions.stream == "stream" else torch_streams.through_graph

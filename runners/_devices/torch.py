@@ -3,12 +3,14 @@
 import platform
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from kernelgate.runners import _backends
 from kernelgate.runners._device import Block, Device, DeviceInfo, Limits, Placement
 from kernelgate.runners._devices.torch_memory import TensorBlock, TensorRows, allocating, signed
 from kernelgate.runners._errors import DeviceLostError, KernelFaultError, UnavailableError
@@ -98,6 +100,23 @@ class TorchDevice(Device):
             return block.rows(count)
         assert isinstance(block, TensorBlock)
         return TensorRows(block.part(0, block.nbytes).view(count, -1))
+
+    @cached_property
+    def poison_shared(self) -> Callable[[int], None] | None:
+        """Through cuda-python, which shares PyTorch's context and default stream."""
+        if self.info.backend != "cuda":
+            return None
+        try:
+            poison = _backends.open_device("cuda-python", "cuda", [str(self.handle.index)]).poison_shared
+        except Exception:
+            return None  # It is not installed, or not for this driver. PyTorch's kernels do not need it.
+
+        def on_this_gpu(word: int) -> None:
+            assert poison is not None
+            with torch.cuda.device(self.handle):
+                poison(word)
+
+        return poison and on_this_gpu
 
     def synchronize(self) -> None:
         try:
