@@ -15,13 +15,14 @@ DIALECTS = {
 }
 REDUCE = """
 KERNEL void reduce(GLOBAL const float* x, GLOBAL float* y, int n) {
-    SHARED float parts[64];
+    SHARED float parts[64], weights[64];
     float part = START;
     for (int i = THREAD; i < n; i += 32) part = JOIN(part, x[GROUP * n + i]);
     if (WRITES) parts[THREAD] = part;
+    weights[THREAD] = WRITES, weights[THREAD + 32] = 1;
     BARRIER;
     if (THREAD) return;
-    for (int i = 1; i < SLOTS; i++) part = JOIN(part, parts[i]);
+    for (int i = 1; i < SLOTS; i++) part = JOIN(part, weights[i] * parts[i]);
     y[GROUP] = part;
 }
 """
@@ -65,9 +66,17 @@ def test_a_right_kernel_passes_and_is_told_what_was_poisoned(project, backend):
     assert (result["outcome"], "also in shared memory" in result["detail"]) == ("pass", True)
 
 
-def test_no_poison_is_left_for_another_gate(project, backend):
-    kernel = declare(project, backend, slots="64")
-    assert [project.check(kernel, gate, backend)["outcome"] for gate in (2, 3)] == ["fail", "pass"]
+def test_a_slot_that_only_some_values_leave_unwritten_is_named(project, backend):
+    """It gets a weight of zero, so any finite leftover hides it."""
+    kernel = declare(project, backend, writes="part != 0 || THREAD >= n")
+    result = project.check(kernel, 3, backend)
+    assert result["reasons"] == ["nan-invented"]
+    assert "what shared memory held before the launch" in lines(result)
+
+
+def test_a_fault_of_another_kind_is_not_put_down_to_shared_memory(project, backend):
+    result = project.check(declare(project, backend, slots="31"), 3, backend)
+    assert (result["reasons"], "shared memory" in lines(result)) == (["wrong-value"], False)
 
 
 def test_the_reason_holds_when_another_process_clears_some_poison(project, monkeypatch):

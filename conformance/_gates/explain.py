@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from kernelgate._declare.parts import Refused
+from kernelgate._gates import shared_memory
 from kernelgate._gates.bits import shown
 from kernelgate._gates.judge import Mismatch, judge
 from kernelgate._gates.readings import Reading, Readings, Sample, sample
@@ -83,7 +84,11 @@ class Explainer:
     ) -> None:
         """Add the likely cause, and unless the finding is known or planted, a smaller case."""
         trial, reading = self._trial, None
-        if mismatch.reason in self._EXPLAINED_REASONS:
+        is_shared = shared_memory.decides(trial, case, mismatch.output, conditions.poison)
+        if is_shared:
+            finding.summary = shared_memory.SUMMARY.format(mismatch.output)
+            finding.lines.append(shared_memory.ADVICE)
+        elif mismatch.reason in self._EXPLAINED_REASONS:
             samples = self._samples(case, mismatch, outputs[mismatch.output])
             readings = Readings(trial.kernel.op, mismatch.output, samples, trial.allowances)
             if samples and (reading := self._reading(readings)):
@@ -91,7 +96,11 @@ class Explainer:
                 finding.reason = reading.reason if reading.reason and self._NAMES_REASONS else finding.reason
                 count = sum(each.stored.size for each in samples)
                 finding.lines += filter(None, (f"all {count} outputs compared match {reading.matches}", reading.advice))
-        if reading is None and wants_detail(trial, finding) and (advice := self._domain_advice(case, mismatch)):
+        if (
+            not (reading or is_shared)
+            and wants_detail(trial, finding)
+            and (advice := self._domain_advice(case, mismatch))
+        ):
             finding.lines.append(advice)
         keep_mismatch(trial, finding, case, mismatch, outputs, conditions)
 

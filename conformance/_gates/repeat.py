@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from kernelgate._gates import saved
+from kernelgate._gates import saved, shared_memory
 from kernelgate._gates.bits import Difference, first_unequal
 from kernelgate._gates.invariance import check_batch_invariance
 from kernelgate._gates.judge import holds_poison
@@ -22,7 +22,7 @@ from kernelgate._session.harness import Conditions, Result
 from kernelgate.references._formats import Array
 from kernelgate.references._formula.op import Shape
 from kernelgate.runners._device import Placement
-from kernelgate.runners._guarded import HUGE, NAN, NEGATIVE, ZERO, Poison
+from kernelgate.runners._guarded import HUGE, NAN, NEGATIVE, ZERO
 
 # In units of `launch_cost`: a shape above the first gets only what no smaller shape can show,
 # and a served shape is repeated until the second is spent.
@@ -37,7 +37,6 @@ _CONFIRMATIONS = 4
 # The others need a history, or a size at which a race is lost.
 _SHRUNK_REASONS = ("unwritten", "reads-poison", "order-dependent")
 _ORDER_ADVICE = "look for a missing barrier, two threads that write one place, or an atomic floating-point sum"
-_SHARED_ADVICE = "look for a slot that no thread writes, or a missing barrier"
 _SHARED_NOTES = {True: "also in shared memory", False: "none in shared memory on this device", None: ""}
 _REPEAT_ADVICE = "look for a missing barrier, shared memory that is read unwritten, or an atomic floating-point sum"
 
@@ -118,7 +117,7 @@ class _Repeats:
         if self._trial.finished:
             return None
         self.launches += 1
-        return run_keeping_faults(self._trial, case, _reaching_shared(conditions))
+        return run_keeping_faults(self._trial, case, conditions)
 
     def _differences(self, result: Result | None, baseline: Result) -> dict[str, Difference]:
         found = (
@@ -154,12 +153,11 @@ class _Repeats:
     ) -> Finding:
         name, where = difference.output, f"at {self._trial.kernel.describe(case.shape)}"
         line = f"{where}, {_how_it_changes(difference)}"
+        if not conditions.reordered and shared_memory.decides(self._trial, case, name, conditions.poison):
+            return Finding("reads-poison", shared_memory.SUMMARY.format(name), name, [line, shared_memory.ADVICE])
         if all(_is_poison(each, difference) for each in (baseline, changed)):
             line = f"{where}, {difference.element} holds what it held before the launch"
             return Finding("unwritten", f"{name} is not written everywhere", name, [line])
-        if self._follows_shared(case, name, conditions):
-            summary = f"{name} depends on what shared memory held before the launch"
-            return Finding("reads-poison", summary, name, [line, _SHARED_ADVICE])
         # One known finding covers a kernel whose bits vary, whether or not this device happens to vary them.
         is_known = conditions.reordered and "unrepeatable" in self._trial.known_reasons
         if is_known or not self._is_repeatable(case, name, {False: baseline, True: changed}, conditions, after_another):
@@ -184,28 +182,6 @@ class _Repeats:
         return not any(
             name in self._differences(self._run(case, turn), result) for turn, result in turns * _CONFIRMATIONS
         )
-
-    def _follows_shared(self, case: Case, name: str, conditions: Conditions) -> bool:
-        """Whether the bits hold still over zeros, and mostly differ over a poison.
-
-        A GPU that turns to another process in between clears shared memory, so only zeros are sure to arrive.
-        """
-        if conditions.reordered or not self._trial.harness.poisons_shared:
-            return False
-        if (first := self._run(case, Conditions(shared=ZERO))) is None:
-            return False
-        cleared, turns = first.kept(), range(2 * _CONFIRMATIONS)
-
-        def differs(poison: Poison) -> bool:
-            return name in self._differences(self._run(case, Conditions(shared=poison)), cleared)
-
-        changes = {poison: 0 for poison in (NAN, conditions.poison) if poison is not ZERO}
-        for _ in turns:
-            for poison in changes:
-                changes[poison] += differs(poison)
-            if differs(ZERO):
-                return False
-        return max(changes.values()) > len(turns) // 2
 
     def _is_repeatable(
         self, case: Case, name: str, results: Mapping[bool, Result], conditions: Conditions, after_another: bool
@@ -234,10 +210,6 @@ class _Repeats:
         return "memory that the kernel does not own, or on where its buffers lie"
 
 
-def _reaching_shared(conditions: Conditions) -> Conditions:
-    return replace(conditions, shared=conditions.shared or conditions.poison)
-
-
 def _how_it_changes(difference: Difference) -> str:
     return f"{difference.element} is {difference.ours}, and then {difference.theirs}"
 
@@ -253,7 +225,7 @@ def _difference_probe(trial: Trial, name: str, conditions: Conditions) -> Probe:
     turns = (Conditions(), replace(conditions, placement=Placement.GUARDED))
 
     def probe(case: Case) -> Failure | None:
-        first, then = (trial.harness.run(case.stored, case.shape, _reaching_shared(turn)).kept() for turn in turns)
+        first, then = (trial.harness.run(case.stored, case.shape, turn).kept() for turn in turns)
         difference = first_unequal(name, first.stored[name], then.stored[name])
         return _failure(case, difference, first.outputs, then.outputs) if difference else None
 

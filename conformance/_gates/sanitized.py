@@ -13,6 +13,8 @@ _MOST_COST = 1 << 20
 def run(trial: Trial) -> Report:
     """The smallest shape, and the longest loops that are affordable, with a batch of a few rows."""
     kernel = trial.kernel
+    # This worker is the sanitizer's alone, which would watch each store of the poison too.
+    trial.harness.device.poison_shared = None
     few = {dim: ladder(kernel, dim)[:2][-1] for dim in kernel.op.batch_dims[:1]}
     ordered = sorted(({**shape, **few} for shape in all_shapes(kernel)), key=lambda shape: launch_cost(kernel, shape))
     if launch_cost(kernel, ordered[0]) > _MOST_COST:

@@ -23,7 +23,7 @@ from kernelgate.references._formats import Array
 from kernelgate.references._formula.op import Shape
 from kernelgate.runners._device import Block, Device, Placement, Traced
 from kernelgate.runners._errors import KernelFaultError
-from kernelgate.runners._guarded import NAN, ZERO, Poison
+from kernelgate.runners._guarded import NAN, Poison
 
 _BYTE = np.dtype(np.uint8)
 # The last of a poison's words, so that it is seldom taken for a buffer's.
@@ -37,7 +37,7 @@ class Conditions:
     poison: Poison = NAN
     #: Buffers that get another poison than the rest.
     exceptions: Mapping[str, Poison] = field(default_factory=dict)
-    #: What each launch finds in shared memory, where `Harness.poisons_shared`. Otherwise it is left as it is.
+    #: Another poison for shared memory than for the rest.
     shared: Poison | None = None
     placement: Placement = Placement.GUARDED
     #: What each scratch buffer starts with, in place of poison.
@@ -85,7 +85,7 @@ class Harness(ABC):
         self._status = status
         self._launcher = NamedCall(kernel.launcher, kernel.op)
         self._buffers = Buffers(device)
-        #: Whether `Conditions.shared` has worked since `release`, or None if no launch has needed it.
+        #: Whether poison reaches shared memory, or None while no launch has had any.
         self.poisons_shared: bool | None = None
         self._latest: tuple[Mapping[str, Input], dict[str, Any]] | None = None
 
@@ -131,11 +131,6 @@ class Harness(ABC):
     def release(self) -> None:
         """Give the buffers back, and keep what is compiled."""
         self._buffers, self._latest = Buffers(self.device), None
-        if self.poisons_shared:
-            # Otherwise another gate's verdict would depend on what ran before it.
-            with contextlib.suppress(KernelFaultError):
-                self._poison_shared(Conditions(shared=ZERO))
-        self.poisons_shared = None
 
     @abstractmethod
     def trace(self, shape: Shape) -> list[Traced]:
@@ -192,10 +187,9 @@ class Harness(ABC):
 
     def _poison_shared(self, conditions: Conditions) -> None:
         """To be called right before a launch that may use shared memory."""
-        if conditions.shared is not None:
-            self.poisons_shared = self.device.poison_shared is not None
-            if self.device.poison_shared is not None:
-                self.device.poison_shared(conditions.shared.word_for(_SHARED_SLOT))
+        self.poisons_shared = self.device.poison_shared is not None
+        if self.device.poison_shared is not None:
+            self.device.poison_shared((conditions.shared or conditions.poison).word_for(_SHARED_SLOT))
 
     def _pack(self, inputs: Mapping[str, Input], shape: Shape) -> dict[str, Any]:
         """Gate 2 launches one case many times, and `pack` can cost more than all the rest."""

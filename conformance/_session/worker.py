@@ -20,6 +20,8 @@ _POLL_SECONDS = 0.25
 _PROGRESS_SECONDS = 20.0
 _LOG_BYTES = 8000
 _MOST_TORCH_THREADS = 4
+# Each thread's local memory is poisoned by a launch of its own.
+_MOST_POCL_THREADS = 16
 TUNING = {
     # glibc would map and unmap each of NumPy's temporaries, and the page faults cost more than the arithmetic.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
@@ -34,10 +36,11 @@ def _cpu_share(workers: int) -> dict[str, str]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # PyTorch splits a sum by its number of threads, so that number must not depend on the number of workers.
     settings = {"OMP_NUM_THREADS": str(min(cores, _MOST_TORCH_THREADS))}
-    share = str(max(1, cores // workers))
+    share = max(1, cores // workers)
+    settings["POCL_MAX_PTHREAD_COUNT"] = str(min(share, _MOST_POCL_THREADS))
     if workers > 1:
-        settings |= {"POCL_MAX_PTHREAD_COUNT": share, "OMP_WAIT_POLICY": "PASSIVE"}
-    return settings | {"KERNELGATE_CORES": share}
+        settings["OMP_WAIT_POLICY"] = "PASSIVE"
+    return settings | {"KERNELGATE_CORES": str(share)}
 
 
 class _DeathError(Exception):
