@@ -15,6 +15,8 @@ from kernelgate.runners._compilers.sources import Source
 from kernelgate.runners._rows import Rows
 
 Triple = tuple[int, int, int]
+#: Leaves a 16-bit word all over the shared memory of a next launch that takes so many bytes of it.
+SharedPoison = Callable[[int, int], None]
 
 MOST_GUARD_BYTES = 1 << 18
 
@@ -192,8 +194,8 @@ class Device(ABC):
         return None
 
     @cached_property
-    def poison_shared(self) -> Callable[[int], None] | None:
-        """Leaves a 16-bit word all over shared memory for the next launch, on a device that keeps it."""
+    def poison_shared(self) -> SharedPoison | None:
+        """None unless the device keeps it for the next launch."""
         return None
 
 

@@ -79,10 +79,21 @@ def test_a_fault_of_another_kind_is_not_put_down_to_shared_memory(project, backe
     assert (result["reasons"], "shared memory" in lines(result)) == (["wrong-value"], False)
 
 
+@pytest.mark.parametrize("size", [1000, 12_000])
+def test_the_poison_reaches_the_end_of_a_large_array(project, backend, size):
+    kernel = declare(project, backend, slots="33")
+    source = kernel.builds[backend].paths[0]
+    text = (
+        source.read_text().replace("parts[64]", f"parts[{size}]").replace("parts[i]", f"parts[i < 32 ? i : {size - 1}]")
+    )
+    source.write_text(text)
+    assert project.check(kernel, 2, backend)["reasons"] == ["reads-poison"]
+
+
 def test_the_reason_holds_when_another_process_clears_some_poison(project, monkeypatch):
     device = checker()._device("pyopencl", "opencl")
     poison, arrives = device.poison_shared, itertools.cycle([True] * 6 + [False])
-    monkeypatch.setattr(device, "poison_shared", lambda word: poison(word * next(arrives)))
+    monkeypatch.setattr(device, "poison_shared", lambda word, nbytes: poison(word * next(arrives), nbytes))
     kernel = declare(project, "opencl", slots="64")
     assert [project.check(kernel, 2)["reasons"] for _ in range(7)] == [["reads-poison"]] * 7
 
@@ -92,8 +103,8 @@ def test_a_device_that_keeps_no_poison_says_so_and_has_no_such_control(project):
     project.write(
         "conftest.py",
         """
-        from kernelgate.runners._devices import opencl, shared_poison
-        opencl.shared_poisoner = lambda *given: shared_poison.shared_poisoner(*given[:-1], lambda *launch: None)
+        from kernelgate.runners._devices import pocl
+        pocl.poison_each_thread = lambda *given: lambda word, nbytes: None
         """,
     )
     run = project.pytest("--backend=opencl", "-m", "gate2")

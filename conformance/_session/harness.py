@@ -185,11 +185,11 @@ class Harness(ABC):
         """Keeps what this kernel's code does to the process from reaching other kernels."""
         return contextlib.nullcontext()
 
-    def _poison_shared(self, conditions: Conditions) -> None:
-        """To be called right before a launch that may use shared memory."""
+    def _poison_shared(self, conditions: Conditions, nbytes: int) -> None:
+        """To be called right before a launch that may use so much shared memory."""
         self.poisons_shared = self.device.poison_shared is not None
         if self.device.poison_shared is not None:
-            self.device.poison_shared((conditions.shared or conditions.poison).word_for(_SHARED_SLOT))
+            self.device.poison_shared((conditions.shared or conditions.poison).word_for(_SHARED_SLOT), nbytes)
 
     def _pack(self, inputs: Mapping[str, Input], shape: Shape) -> dict[str, Any]:
         """Gate 2 launches one case many times, and `pack` can cost more than all the rest."""

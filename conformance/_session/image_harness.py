@@ -146,6 +146,6 @@ class ImageHarness(Harness):
     def _run_launch(self, launch: Launch, traced: Traced) -> None:
         require_fit(traced, self.device.limits)
         function = self._reordering.function(traced.name) if self._conditions.reordered else launch.function
-        if launch.geometry.shared_bytes or traced.resources.shared_bytes:
-            self._poison_shared(self._conditions)
+        if nbytes := launch.geometry.shared_bytes + traced.resources.shared_bytes:
+            self._poison_shared(self._conditions, nbytes)
         function.launch(launch.geometry, launch.arguments)

@@ -105,7 +105,7 @@ class TorchHarness(Harness):
 
     def _launch(self, arguments: Mapping[str, Any], conditions: Conditions) -> Any:
         if self.device.info.backend != "cpu":
-            self._poison_shared(conditions)
+            self._poison_shared(conditions, self.device.limits.shared_bytes)
         if conditions.stream is None:
             return self._launcher(arguments)
         run = torch_streams.on_side_stream if conditions.stream == "stream" else torch_streams.through_graph

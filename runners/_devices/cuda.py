@@ -4,8 +4,8 @@ import ctypes
 import hashlib
 import re
 import weakref
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +27,11 @@ from kernelgate.runners._device import (
     Placement,
     Pointer,
     Resources,
+    SharedPoison,
 )
+from kernelgate.runners._devices import shared_poison
 from kernelgate.runners._devices.cuda_memory import CudaBlock, call
 from kernelgate.runners._devices.kernel_rows import KernelRows, RowKernels
-from kernelgate.runners._devices.shared_poison import shared_poisoner
 from kernelgate.runners._errors import KernelFaultError, UnavailableError
 from kernelgate.runners._rows import Rows
 
@@ -93,8 +94,9 @@ class CudaDevice(ImageDevice):
         return KernelRows(self._row_kernels, block, count)
 
     @cached_property
-    def poison_shared(self) -> Callable[[int], None] | None:
-        return shared_poisoner(self, "shared.cu", 2 * self._attribute("MULTIPROCESSOR_COUNT"), 256)
+    def poison_shared(self) -> SharedPoison | None:
+        groups = 2 * self._attribute("MULTIPROCESSOR_COUNT")
+        return shared_poison.proven(self, "shared.cu", partial(shared_poison.on_gpu, groups))
 
     @cached_property
     def _row_kernels(self) -> RowKernels:

@@ -3,8 +3,8 @@
 import hashlib
 import operator
 import os
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -30,11 +30,11 @@ from kernelgate.runners._device import (
     Placement,
     Pointer,
     Resources,
+    SharedPoison,
     guard_bytes,
 )
-from kernelgate.runners._devices import pocl
+from kernelgate.runners._devices import pocl, shared_poison
 from kernelgate.runners._devices.kernel_rows import KernelRows, RowKernels
-from kernelgate.runners._devices.shared_poison import shared_poisoner
 from kernelgate.runners._errors import DeviceLostError, KernelFaultError, UnavailableError, install_command
 from kernelgate.runners._host_memory import HostBlock
 from kernelgate.runners._rows import Rows
@@ -122,20 +122,15 @@ class OpenClDevice(ImageDevice):
         return KernelRows(self._row_kernels, block, count) if isinstance(block, _DeviceBlock) else None
 
     @cached_property
-    def poison_shared(self) -> Callable[[int], None] | None:
+    def poison_shared(self) -> SharedPoison | None:
         """Only with the drivers that we have tried it on."""
         device = self._queue.device
         if device.vendor_id == _NVIDIA:
             # A group gets 48 KiB at most, so it takes several to cover one unit.
-            return shared_poisoner(self, "shared.cl", 8 * device.max_compute_units, 256)
-        if not (self.info.has_unmapped_pages and (queues := pocl.queue_for_each_thread(self._context))):
-            return None
-
-        def on_each_thread(function: Any, geometry: Geometry, arguments: Sequence[Argument]) -> None:
-            function.kernel.set_args(*map(_kernel_argument, arguments))
-            cl.wait_for_events([cl.enqueue_nd_range_kernel(queue, function.kernel, (1,), (1,)) for queue in queues])
-
-        return shared_poisoner(self, "shared.cl", 1, 1, on_each_thread)
+            return shared_poison.proven(self, "shared.cl", partial(shared_poison.on_gpu, 8 * device.max_compute_units))
+        if self.info.has_unmapped_pages and (queues := pocl.queue_for_each_thread(self._context)):
+            return shared_poison.proven(self, "shared.cl", partial(pocl.poison_each_thread, queues))
+        return None
 
     @cached_property
     def _row_kernels(self) -> RowKernels:

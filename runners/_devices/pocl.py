@@ -6,11 +6,14 @@ import itertools
 import os
 import shutil
 import struct
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyopencl as cl
 
+from kernelgate.runners._device import ImageDevice, SharedPoison
 from kernelgate.runners._errors import UnavailableError
 
 _SETTINGS = {
@@ -19,6 +22,8 @@ _SETTINGS = {
     # Work-groups must overlap for an atomic's order to vary, however few cores there are.
     "POCL_PTHREAD_MIN_THREADS": "4",
 }
+# Each local array is aligned to 128 bytes, which a kernel's stated size leaves out.
+_LOCAL_PADDING_BYTES = 4096
 _DEVICE_RECORD_BYTES = 1024
 _UNKNOWN_CPU = b"generic\0"
 
@@ -48,6 +53,17 @@ def queue_for_each_thread(context: Any) -> list[Any]:
         return [cl.CommandQueue(context, unit) for unit in units]
     except cl.Error:
         return []
+
+
+def poison_each_thread(queues: Sequence[Any], device: ImageDevice, fill: Any) -> SharedPoison:
+    """A group's local memory always starts where its thread's does."""
+
+    def poison(word: int, nbytes: int) -> None:
+        count = min(nbytes + _LOCAL_PADDING_BYTES, device.limits.shared_bytes) // 4
+        fill.kernel.set_args(np.uint32(word), np.uint32(count), cl.LocalMemory(4 * count))
+        cl.wait_for_events([cl.enqueue_nd_range_kernel(queue, fill.kernel, (1,), (1,)) for queue in queues])
+
+    return poison
 
 
 def _name_cpu(device: Any) -> None:

@@ -1,6 +1,6 @@
 KERNEL fill_shared(unsigned word, unsigned count SHARED_PARAMETER) {
     SHARED
-    for (unsigned at = THREAD; at < count; at += THREADS) shared[at] = word;
+    for (unsigned at = THREAD; at < count; at += THREADS) shared[at] = word << 16 | word;
 }
 
 // Reads what the last launch left, as a kernel with the fault would.

@@ -5,52 +5,47 @@ what hides a slot that a sum reads and nothing wrote.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
 from kernelgate.runners._arguments import bind
-from kernelgate.runners._device import Argument, Function, Geometry, ImageDevice, Placement, Pointer
+from kernelgate.runners._device import Function, Geometry, ImageDevice, Placement, Pointer, SharedPoison
 from kernelgate.runners._devices.own_kernels import own_kernels
 from kernelgate.runners._errors import KernelFaultError, UnavailableError
 
-Launch = Callable[[Function, Geometry, Sequence[Argument]], None]
-
-# More than any GPU gives a group. A CPU device may offer megabytes.
-_MOST_BYTES = 1 << 18
+_THREADS = 256
 _ALIGNMENT = 16
 # A GPU clears shared memory when it turns to another process, which now and then falls between two launches.
 _TRIES = 16
 _PROOF_WORD = 0x5EED
+_PROOF_GROUPS = 64
 
 
-def shared_poisoner(
-    device: ImageDevice, file_name: str, groups: int, threads: int, launch: Launch | None = None
-) -> Callable[[int], None] | None:
-    """A function that fills shared memory with a 16-bit word, or None where the next launch does not find it.
+def on_gpu(groups: int, device: ImageDevice, fill: Function) -> SharedPoison:
+    """The next launch may get any part of a unit's shared memory, so `groups` of the largest size must cover it all."""
+    most = (device.limits.shared_bytes - fill.resources.shared_bytes) & -_ALIGNMENT
+    geometry = Geometry((groups, 1, 1), (_THREADS, 1, 1), most)
+    bound = functools.cache(lambda word: bind(fill, geometry, [word, most // 4]))
+    return lambda word, nbytes: fill.launch(*bound(word))
 
-    `groups` of `threads` must reach every compute unit, when they are given to `launch`.
-    """
+
+def proven(
+    device: ImageDevice, file_name: str, method: Callable[[ImageDevice, Function], SharedPoison]
+) -> SharedPoison | None:
+    """None where the next launch does not find the poison."""
     try:
         fill, peek = own_kernels(device, file_name, "fill_shared", "peek_shared")
-        nbytes = (min(device.limits.shared_bytes, _MOST_BYTES) - fill.resources.shared_bytes) & -_ALIGNMENT
-
-        @functools.cache
-        def bound(word: int) -> tuple[Geometry, list[Argument]]:
-            return bind(fill, Geometry((groups, 1, 1), (threads, 1, 1), nbytes), [word * 0x10001, nbytes // 4])
-
-        def poison(word: int) -> None:
-            (launch or type(fill).launch)(fill, *bound(word))
-
+        poison = method(device, fill)
         return poison if any(_is_found(device, poison, peek) for _ in range(_TRIES)) else None
     except (KernelFaultError, UnavailableError, MemoryError):
         return None
 
 
-def _is_found(device: ImageDevice, poison: Callable[[int], None], peek: Function, groups: int = 64) -> bool:
-    seen = device.allocate(4 * groups, Placement.GUARDED, _ALIGNMENT, None)
-    seen.fill_words(0, 2 * groups, 0)
-    poison(_PROOF_WORD)
-    peek.launch(*bind(peek, Geometry((groups, 1, 1), (1, 1, 1), 4), [Pointer(seen)]))
+def _is_found(device: ImageDevice, poison: SharedPoison, peek: Function) -> bool:
+    seen = device.allocate(4 * _PROOF_GROUPS, Placement.GUARDED, _ALIGNMENT, None)
+    seen.fill_words(0, 2 * _PROOF_GROUPS, 0)
+    poison(_PROOF_WORD, 4)
+    peek.launch(*bind(peek, Geometry((_PROOF_GROUPS, 1, 1), (1, 1, 1), 4), [Pointer(seen)]))
     device.synchronize()
     return bool((seen.read(0, seen.nbytes).view(np.uint16) == _PROOF_WORD).all())

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from kernelgate.runners import _backends
-from kernelgate.runners._device import Block, Device, DeviceInfo, Limits, Placement
+from kernelgate.runners._device import Block, Device, DeviceInfo, Limits, Placement, SharedPoison
 from kernelgate.runners._devices.torch_memory import TensorBlock, TensorRows, allocating, signed
 from kernelgate.runners._errors import DeviceLostError, KernelFaultError, UnavailableError
 from kernelgate.runners._host_memory import HostBlock
@@ -102,7 +102,7 @@ class TorchDevice(Device):
         return TensorRows(block.part(0, block.nbytes).view(count, -1))
 
     @cached_property
-    def poison_shared(self) -> Callable[[int], None] | None:
+    def poison_shared(self) -> SharedPoison | None:
         """Through cuda-python, which shares PyTorch's context and default stream."""
         if self.info.backend != "cuda":
             return None
@@ -111,10 +111,10 @@ class TorchDevice(Device):
         except Exception:
             return None  # It is not installed, or not for this driver. PyTorch's kernels do not need it.
 
-        def on_this_gpu(word: int) -> None:
+        def on_this_gpu(word: int, nbytes: int) -> None:
             assert poison is not None
             with torch.cuda.device(self.handle):
-                poison(word)
+                poison(word, nbytes)
 
         return poison and on_this_gpu
 
