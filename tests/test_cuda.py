@@ -103,6 +103,15 @@ def test_c_library_headers_are_stood_in_for(project):
     assert nvrtc.compile_source(source(project, text), "sm_80", project.path)[0].startswith(b"\x7fELF")
 
 
+@pytest.mark.parametrize("header", ["mma.h", "cuda_fp8.h", "cuda_pipeline.h", "cooperative_groups.h"])
+def test_the_extra_brings_the_headers_that_kernels_use(project, monkeypatch, header):
+    # A toolkit on this machine would make up for a missing one.
+    installed = [folder for folder in nvrtc._toolkit_folders() if "site-packages" in folder]
+    monkeypatch.setattr(nvrtc, "_toolkit_folders", lambda: installed)
+    text = f"#include <{header}>\n__global__ void k() {{}}"
+    assert nvrtc.compile_source(source(project, text), "sm_80", project.path)[0].startswith(b"\x7fELF")
+
+
 def test_a_compile_error_has_the_compilers_words(project):
     with pytest.raises(KernelFaultError, match=r'(?s)sum.cu does not compile.*sum.cu\(1\).*"nope" is undefined'):
         nvrtc.compile_source(source(project, "__global__ void k() { nope; }"), "sm_80", project.path)
