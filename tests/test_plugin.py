@@ -285,6 +285,7 @@ class TestDeep:
         project.contract(row_sum("racy", "image.sum[rows, 2](x, y, n)", source="racy.cl") + row_sum())
         run = project.pytest("--backend=opencl", "--kg-deep", "-k", "sanitized")
         assert run.reasons("racy::gate2-opencl-sanitized") == ["race"]
+        assert run.text.partition("again:")[0].count("Second entity") == 1
         assert run.outcomes["row_sum::gate2-opencl-sanitized"] == "pass"
         assert [control["outcome"] for control in run.predicate["controls"]] == ["red"] * 2
 

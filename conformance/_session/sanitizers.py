@@ -1,5 +1,6 @@
 """Run a kernel under Oclgrind or compute-sanitizer, and turn their reports into findings."""
 
+import itertools
 import re
 import shutil
 from collections.abc import Callable, Mapping
@@ -118,8 +119,10 @@ def _findings(sanitizer: Sanitizer, log: str) -> list[Finding]:
     findings = []
     for reason, pattern in sanitizer.reports.items():
         if match := re.search(rf"^.*(?:{pattern})", log, re.MULTILINE):
-            lines = [
-                line.removeprefix("========= ") for line in log[match.start() :].splitlines() if line.strip("= \t")
+            # An empty line ends a report, and Oclgrind never has the source, which we give it as text.
+            lines = itertools.takewhile(lambda line: line.strip("= "), log[match.start() :].splitlines())
+            shown = [
+                line.removeprefix("========= ") for line in lines if line.strip() not in ("", "(source not available)")
             ]
-            findings.append(Finding(reason, _SUMMARIES[reason], log="\n".join(lines[:_SHOWN_LINES])))
+            findings.append(Finding(reason, _SUMMARIES[reason], log="\n".join(shown[:_SHOWN_LINES])))
     return findings

@@ -28,7 +28,10 @@ def log_softmax(f: Language, x: Node) -> Node:
 
 @op(logits="rows n", target="rows: i32", out={"loss": "rows: f32"})
 def cross_entropy(f: Language, logits: Node, target: Node) -> Node:
-    """-log(softmax(logits)[target])."""
+    """-log(softmax(logits)[target]). Targets are always in range.
+
+    A row with NaN, or with nothing but -Inf, gives NaN. One with +Inf may give NaN or the limit.
+    """
     return f.logsumexp(logits, "n") - f.take(logits, "n", target)
 
 
