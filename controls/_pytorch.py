@@ -3,7 +3,7 @@
 import ctypes
 import itertools
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from importlib import util
 from typing import Any
 
@@ -105,12 +105,17 @@ def _dot_products(a: Any, b: Any, fault: str = "") -> Any:
 
 
 def _staged_sum(x: Any, fault: str = "") -> Any:
+    return _offset_kernel(clears=fault != "shared_slot_trusted")(x).sum(-1)
+
+
+@cache
+def _offset_kernel(*, clears: bool) -> Any:
     """PyTorch's own way to compile CUDA C++ with no toolkit."""
     from torch.cuda.jiterator import _create_jit_fn
 
-    name, start = ("trusting", "") if fault == "shared_slot_trusted" else ("clearing", "offset = 0;")
+    name, start = ("clearing", "offset = 0;") if clears else ("trusting", "")
     body = f"__shared__ volatile float offset; {start} return x + offset;"
-    return _create_jit_fn(f"template <typename T> T {name}(T x) {{ {body} }}")(x).sum(-1)
+    return _create_jit_fn(f"template <typename T> T {name}(T x) {{ {body} }}")
 
 
 def _triton_dot(a: Any, b: Any, c: Any, fault: str = "") -> None:

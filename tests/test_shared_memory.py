@@ -1,7 +1,6 @@
 """Shared memory that a kernel reads and never wrote."""
 
-import itertools
-
+import numpy as np
 import pytest
 from sources import lines
 
@@ -91,9 +90,9 @@ def test_the_poison_reaches_the_end_of_a_large_array(project, backend, size):
 
 
 def test_the_reason_holds_when_another_process_clears_some_poison(project, monkeypatch):
-    device = checker()._device("pyopencl", "opencl")
-    poison, arrives = device.poison_shared, itertools.cycle([True] * 6 + [False])
-    monkeypatch.setattr(device, "poison_shared", lambda word, nbytes: poison(word * next(arrives), nbytes))
+    device = checker(7)._device("pyopencl", "opencl")
+    poison, arrives = device.poison_shared, iter(np.random.default_rng(0).random(100_000) < 0.7)
+    monkeypatch.setattr(device, "poison_shared", lambda word, nbytes: poison(word if next(arrives) else 0, nbytes))
     kernel = declare(project, "opencl", slots="64")
     assert [project.check(kernel, 2)["reasons"] for _ in range(7)] == [["reads-poison"]] * 7
 

@@ -7,16 +7,19 @@ from kernelgate.runners._guarded import NAN, ZERO, Poison
 
 SUMMARY = "{} depends on what shared memory held before the launch"
 ADVICE = "look for a slot that no thread writes, or a missing barrier"
-_TURNS = 8
+# Bits that vary by chance give so many changes over one poison, and none over zeros, once in 256 times at most.
+_CHANGES = 8
+_MOST_TURNS = 64
 
 
 def decides(trial: Trial, case: Case, output: str, poison: Poison) -> bool:
-    """Whether the bits hold still over zeros, and mostly differ over NaN or `poison`.
+    """Whether the bits hold still over zeros, and differ over NaN or `poison`.
 
     A GPU that turns to another process between two launches clears shared memory, so only zeros are sure to arrive.
     """
-    first = trial.run(case, Conditions(shared=ZERO)) if trial.harness.poisons_shared else None
-    if first is None:
+    if not trial.harness.poisons_shared or "unrepeatable" in trial.known_reasons:
+        return False
+    if (first := trial.run(case, Conditions(shared=ZERO))) is None:
         return False
     cleared = first.stored[output].kept()
 
@@ -25,9 +28,11 @@ def decides(trial: Trial, case: Case, output: str, poison: Poison) -> bool:
         return result is not None and not result.stored[output].has_bytes_of(cleared)
 
     changes = {each: 0 for each in (NAN, poison) if each is not ZERO}
-    for turn in range(_TURNS):
+    for turn in range(1, _MOST_TURNS):
         for each in changes:
             changes[each] += differs(each)
-        if differs(ZERO) or (turn == _TURNS // 2 - 1 and not any(changes.values())):
+        if differs(ZERO) or (turn == _CHANGES and not any(changes.values())):
             return False
-    return max(changes.values()) > _TURNS // 2
+        if _CHANGES in changes.values():
+            return True
+    return False

@@ -95,8 +95,8 @@ class CudaDevice(ImageDevice):
 
     @cached_property
     def poison_shared(self) -> SharedPoison | None:
-        groups = 2 * self._attribute("MULTIPROCESSOR_COUNT")
-        return shared_poison.proven(self, "shared.cu", partial(shared_poison.on_gpu, groups))
+        units = self._attribute("MULTIPROCESSOR_COUNT")
+        return shared_poison.proven(self, "shared.cu", partial(shared_poison.on_gpu, units))
 
     @cached_property
     def _row_kernels(self) -> RowKernels:

@@ -123,11 +123,7 @@ class OpenClDevice(ImageDevice):
 
     @cached_property
     def poison_shared(self) -> SharedPoison | None:
-        """Only with the drivers that we have tried it on."""
-        device = self._queue.device
-        if device.vendor_id == _NVIDIA:
-            # A group gets 48 KiB at most, so it takes several to cover one unit.
-            return shared_poison.proven(self, "shared.cl", partial(shared_poison.on_gpu, 8 * device.max_compute_units))
+        """Only on PoCL. With NVIDIA's driver it seldom arrived, on a GPU that other processes used too."""
         if self.info.has_unmapped_pages and (queues := pocl.queue_for_each_thread(self._context)):
             return shared_poison.proven(self, "shared.cl", partial(pocl.poison_each_thread, queues))
         return None

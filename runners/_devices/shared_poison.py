@@ -22,10 +22,10 @@ _PROOF_WORD = 0x5EED
 _PROOF_GROUPS = 64
 
 
-def on_gpu(groups: int, device: ImageDevice, fill: Function) -> SharedPoison:
-    """The next launch may get any part of a unit's shared memory, so `groups` of the largest size must cover it all."""
+def on_gpu(units: int, device: ImageDevice, fill: Function) -> SharedPoison:
+    """The next launch may get any part of a unit's shared memory, which one group of the largest size takes whole."""
     most = (device.limits.shared_bytes - fill.resources.shared_bytes) & -_ALIGNMENT
-    geometry = Geometry((groups, 1, 1), (_THREADS, 1, 1), most)
+    geometry = Geometry((2 * units, 1, 1), (_THREADS, 1, 1), most)
     bound = functools.cache(lambda word: bind(fill, geometry, [word, most // 4]))
     return lambda word, nbytes: fill.launch(*bound(word))
 
@@ -33,11 +33,11 @@ def on_gpu(groups: int, device: ImageDevice, fill: Function) -> SharedPoison:
 def proven(
     device: ImageDevice, file_name: str, method: Callable[[ImageDevice, Function], SharedPoison]
 ) -> SharedPoison | None:
-    """None where the next launch does not find the poison."""
+    """None where the next launch mostly does not find the poison."""
     try:
         fill, peek = own_kernels(device, file_name, "fill_shared", "peek_shared")
         poison = method(device, fill)
-        return poison if any(_is_found(device, poison, peek) for _ in range(_TRIES)) else None
+        return poison if sum(_is_found(device, poison, peek) for _ in range(_TRIES)) > _TRIES // 2 else None
     except (KernelFaultError, UnavailableError, MemoryError):
         return None
 
