@@ -24,7 +24,8 @@ def misses(backend, runner, seed):
                 and twin.builds[backend].runner == runner
                 and plant.backend in (None, backend)
                 and plant.reason not in (*SANITIZER_REASONS, "unlaunched")
-                and (plant.reason not in ("out-of-bounds", "order-dependent") or device["has_unmapped_pages"])
+                and (plant.reason != "out-of-bounds" or device["has_unmapped_pages"])
+                and (plant.reason != "order-dependent" or backend == "cuda" or device["has_unmapped_pages"])
                 and (plant.name not in SHARED_MEMORY_CONTROLS or probe["poisons_shared"])
             ]
             for place, plant in enumerate(plants):

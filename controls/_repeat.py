@@ -93,3 +93,15 @@ def shared_sum(image: Any, x: Any, y: Any, rows: int, n: int) -> None:
 )
 def relayed_sum(image: Any, x: Any, y: Any, rows: int, n: int) -> None:
     image.relayed_sum[rows, 2](x, y, n)
+
+
+@kg.kernel(
+    ref.row_sum(dtype="f32"),
+    source="cuda.cu",
+    options=["-DREUSED_SLOT"],
+    served=[{"rows": 2, "n": 64}],
+    dims={"rows": only(2)},
+    controls=[fault("barrier_hidden_by_timing", 2, "order-dependent", "LACKS_BARRIER")],
+)
+def reused_slot(image: Any, x: Any, y: Any, rows: int, n: int) -> None:
+    image.reused_slot[rows, 64](x, y, n)

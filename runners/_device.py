@@ -157,6 +157,10 @@ class Function(ABC):
     @abstractmethod
     def launch(self, geometry: Geometry, arguments: Sequence[Argument]) -> None: ...
 
+    def write_variable(self, name: str, data: bytes) -> None:
+        """Set a global variable of the code that this function is part of, where the language has such."""
+        raise NotImplementedError
+
 
 class Image(ABC):
     """One source, compiled and loaded."""

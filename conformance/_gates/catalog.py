@@ -39,7 +39,7 @@ REASONS = {
     "narrow-operand": "outputs are wrong in the way of operands rounded to fewer bits",
     "unwritten": "an output still holds its poison",
     "unrepeatable": "the same launch gives different bytes",
-    "order-dependent": "the bytes change when work-items or groups run in another order",
+    "order-dependent": "the bytes change when work-items, warps or groups run in another order",
     "reads-poison": "outputs depend on memory that the kernel does not own or has not written",
     "stale-state": "outputs depend on what an earlier launch left behind",
     "batch-variant": "a row's bits depend on its batch, against `batch_invariant`",

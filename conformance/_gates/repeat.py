@@ -19,6 +19,7 @@ from kernelgate._inputs import families
 from kernelgate._inputs.cases import Case
 from kernelgate._inputs.shapes import all_shapes
 from kernelgate._session.harness import Conditions, Result
+from kernelgate._session.reordering import Order
 from kernelgate.references._formats import Array
 from kernelgate.references._formula.op import Shape
 from kernelgate.runners._device import Placement
@@ -36,6 +37,7 @@ _CANCELLING_BUDGET = 1 << 18
 _CONFIRMATIONS = 4
 # The others need a history, or a size at which a race is lost.
 _SHRUNK_REASONS = ("unwritten", "reads-poison", "order-dependent")
+_LATE = (Order.EVEN_WARPS_LATE, Order.ODD_WARPS_LATE)
 _ORDER_ADVICE = "look for a missing barrier, two threads that write one place, or an atomic floating-point sum"
 _SHARED_NOTES = {True: "also in shared memory", False: "none in shared memory on this device", None: ""}
 _REPEAT_ADVICE = "look for a missing barrier, shared memory that is read unwritten, or an atomic floating-point sum"
@@ -62,7 +64,7 @@ def run(trial: Trial) -> Report:
     streams = check_streams(trial) if trial.harness.has_streams and not trial.finished else ""
     counts = f"{len(repeats.shapes)} shapes, {repeats.launches} launches"
     poisons = ", ".join(filter(None, ("4 poisons", _SHARED_NOTES[trial.harness.poisons_shared])))
-    parts = (counts, poisons, pages, trial.harness.reordering, invariance, streams)
+    parts = (counts, poisons, pages, _other_order(trial), invariance, streams)
     return trial.report("pass", parts, shapes=len(repeats.shapes), launches=repeats.launches)
 
 
@@ -95,7 +97,7 @@ class _Repeats:
     def check_order(self, shape: Shape) -> None:
         """Where we cannot change the order, we can only give the device the chance to."""
         kernel = self._trial.kernel
-        others = [Conditions(reordered=True)] if self._trial.harness.reordering else [Conditions()] * 2
+        others = [Conditions(order=Order.REVERSED)] if Order.REVERSED in self._orders else [Conditions()] * 2
         for turn in range(math.ceil(min(_MOST_CANCELLING_CASES, _CANCELLING_BUDGET / launch_cost(kernel, shape)))):
             case = one_case(kernel, shape, families.cancelling(kernel), self._trial.seed + turn)
             if first := self._run(case, Conditions()):
@@ -103,10 +105,15 @@ class _Repeats:
                 for conditions in others:
                     self._compare(case, baseline, conditions)
 
+    @property
+    def _orders(self) -> tuple[Order, ...]:
+        reordering = self._trial.harness.reordering
+        return reordering.orders if reordering else ()
+
     def _conditions(self, cost: float, *, served: bool) -> list[Conditions]:
         paged = self._trial.harness.device.info.has_unmapped_pages
         at_end, at_start = (Placement.AT_END, Placement.AT_START) if paged else (Placement.GUARDED,) * 2
-        reordered = [Conditions(reordered=True)] * bool(self._trial.harness.reordering)
+        reordered = [Conditions(order=order) for order in self._orders]
         if cost > _LARGE:
             return [Conditions(HUGE, placement=at_end), Conditions(ZERO, placement=at_start)][: 1 + paged] + reordered
         repeats = min(_MOST_REPEATS, int(_REPEAT_BUDGET / cost)) if served else 0
@@ -137,6 +144,10 @@ class _Repeats:
         for name, difference in differences.items():
             if name in trial.failed_outputs or self._follows_alignment(case, name, baseline, changed, conditions):
                 continue
+            if conditions.order in _LATE and name not in self._differences(
+                self._run(case, _usual(conditions)), changed
+            ):
+                continue
             finding = self._finding(case, difference, baseline, changed, conditions, after_another)
             probe = _difference_probe(trial, name, conditions) if finding.reason in _SHRUNK_REASONS else None
             if trial.add(finding):
@@ -153,17 +164,17 @@ class _Repeats:
     ) -> Finding:
         name, where = difference.output, f"at {self._trial.kernel.describe(case.shape)}"
         line = f"{where}, {_how_it_changes(difference)}"
-        if not conditions.reordered and shared_memory.decides(self._trial, case, name, conditions.poison):
+        if not conditions.order and shared_memory.decides(self._trial, case, name, conditions.poison):
             return Finding("reads-poison", shared_memory.SUMMARY.format(name), name, [line, shared_memory.ADVICE])
         if all(_is_poison(each, difference) for each in (baseline, changed)):
             line = f"{where}, {difference.element} holds what it held before the launch"
             return Finding("unwritten", f"{name} is not written everywhere", name, [line])
         # One known finding covers a kernel whose bits vary, whether or not this device happens to vary them.
-        is_known = conditions.reordered and "unrepeatable" in self._trial.known_reasons
+        is_known = conditions.order and "unrepeatable" in self._trial.known_reasons
         if is_known or not self._is_repeatable(case, name, {False: baseline, True: changed}, conditions, after_another):
             return Finding("unrepeatable", f"{name} changes from one launch to the next", name, [line, _REPEAT_ADVICE])
-        if conditions.reordered:
-            lines = [f"{line} with {self._trial.harness.reordering}", _ORDER_ADVICE]
+        if conditions.order:
+            lines = [f"{line} with {_other_order(self._trial)}", _ORDER_ADVICE]
             return Finding("order-dependent", f"{name} depends on which work-item runs first", name, lines)
         if conditions.leftovers or after_another:
             summary = f"{name} depends on what an earlier launch left behind"
@@ -187,7 +198,7 @@ class _Repeats:
         self, case: Case, name: str, results: Mapping[bool, Result], conditions: Conditions, after_another: bool
     ) -> bool:
         """Whether the same conditions keep giving the same bits, so that the difference lies in the conditions."""
-        if conditions.reordered:
+        if conditions.order:
             # A lost race reads whatever was there, so only the usual order can hold still.
             turns: list[bool] | None = [False] * _CONFIRMATIONS
         elif not conditions.leftovers and conditions == Conditions():
@@ -210,6 +221,15 @@ class _Repeats:
         return "memory that the kernel does not own, or on where its buffers lie"
 
 
+def _other_order(trial: Trial) -> str:
+    return trial.harness.reordering.description if trial.harness.reordering else ""
+
+
+def _usual(conditions: Conditions) -> Conditions:
+    """What a launch must agree with. Late warps have a build of their own, whose bits may rightly be other ones."""
+    return Conditions(order=Order.NO_WARP_LATE if conditions.order in _LATE else None)
+
+
 def _how_it_changes(difference: Difference) -> str:
     return f"{difference.element} is {difference.ours}, and then {difference.theirs}"
 
@@ -222,7 +242,7 @@ def _failure(case: Case, difference: Difference, first: Mapping[str, Array], the
 
 def _difference_probe(trial: Trial, name: str, conditions: Conditions) -> Probe:
     """Between guard zones, since an unmapped page would end the search with the worker."""
-    turns = (Conditions(), replace(conditions, placement=Placement.GUARDED))
+    turns = (_usual(conditions), replace(conditions, placement=Placement.GUARDED))
 
     def probe(case: Case) -> Failure | None:
         first, then = (trial.harness.run(case.stored, case.shape, turn).kept() for turn in turns)

@@ -66,5 +66,6 @@ def _applies(plant: Plant, check: CheckItem, planner: "Planner", *, is_builtin: 
         return bool(planner.reach.probe(check.runner, check.backend)["poisons_shared"])
     if plant.reason in (*_CARD_REASONS, "order-dependent"):
         device = DeviceInfo(**planner.reach.probe(check.runner, check.backend)["device"])
-        return device.chip is not None if plant.reason in _CARD_REASONS else has_fixed_order(device)
+        is_reordered = check.backend == "cuda" or has_fixed_order(device)
+        return device.chip is not None if plant.reason in _CARD_REASONS else is_reordered
     return plant.reason != "out-of-bounds" or planner.survives_unmapped_pages(check)

@@ -17,6 +17,7 @@ from kernelgate._declare.parts import Refused
 from kernelgate._declare.reading import EVERY_OPERAND
 from kernelgate._inputs.cases import Drawn, Input
 from kernelgate._session.buffers import Buffers, Layout, Placed
+from kernelgate._session.reordering import Order, Reordering
 from kernelgate._session.status import Status
 from kernelgate._session.stored import Stored
 from kernelgate.references._formats import Array
@@ -45,8 +46,8 @@ class Conditions:
     #: The layouts to use, for the operands that take them.
     layouts: tuple[str, ...] = ()
     stream: Literal["stream", "graph"] | None = None
-    #: Whether work-items run in the other order, as `Harness.reordering` says.
-    reordered: bool = False
+    #: Another order for the threads than the device's own.
+    order: Order | None = None
     #: Whether the launch is so much larger than a served one that its time limit does not apply.
     is_outsized: bool = False
 
@@ -124,9 +125,9 @@ class Harness(ABC):
         return self._setup
 
     @property
-    def reordering(self) -> str:
-        """What `Conditions.reordered` does to this kernel on this device, if it can do anything."""
-        return ""
+    def reordering(self) -> Reordering | None:
+        """None where `Conditions.order` can do nothing to this kernel on this device."""
+        return None
 
     def release(self) -> None:
         """Give the buffers back, and keep what is compiled."""

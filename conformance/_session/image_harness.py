@@ -69,9 +69,10 @@ class ImageHarness(Harness):
     def cannot_load(self) -> bool:
         return self._has_prepared and len(self._images) < len(self._sources)
 
-    @property
-    def reordering(self) -> str:
-        return self._reordering.description
+    @cached_property
+    def reordering(self) -> Reordering | None:
+        reordering = Reordering(self._sources, self.device, self._status, self._cache)
+        return reordering if reordering.orders else None
 
     def held(self) -> set[tuple[Path, str]]:
         """The file and the name of each kernel in the images."""
@@ -90,10 +91,6 @@ class ImageHarness(Harness):
             for source, image in self._images.items()
             for name, digest in image.digests.items()
         }
-
-    @cached_property
-    def _reordering(self) -> Reordering:
-        return Reordering(self._sources, self.device, self._status, self._cache)
 
     def _packed_zeros(self, shape: Shape) -> dict[str, Any]:
         return packed_inputs(self.kernel, self._zeros(shape), shape, self._variant)
@@ -145,7 +142,9 @@ class ImageHarness(Harness):
 
     def _run_launch(self, launch: Launch, traced: Traced) -> None:
         require_fit(traced, self.device.limits)
-        function = self._reordering.function(traced.name) if self._conditions.reordered else launch.function
+        function, order = launch.function, self._conditions.order
+        if order and self.reordering:
+            function = self.reordering.function(function, launch.geometry, order)
         if nbytes := launch.geometry.shared_bytes + traced.resources.shared_bytes:
             self._poison_shared(self._conditions, nbytes)
         function.launch(launch.geometry, launch.arguments)

@@ -1,13 +1,24 @@
-"""A second build of a kernel's sources, whose work-items run in the other order."""
+"""A second build of a kernel's sources, whose threads run in another order."""
 
+import math
 from collections.abc import Sequence
+from enum import Enum
 from pathlib import Path
 
 from kernelgate._session.status import Status
+from kernelgate.runners import _late_warps
 from kernelgate.runners._compilers.sources import Source
-from kernelgate.runners._device import Function, Image, ImageDevice
+from kernelgate.runners._device import Function, Geometry, Image, ImageDevice
 from kernelgate.runners._errors import KernelFaultError
 from kernelgate.runners._reordered import has_fixed_order, reordered
+
+
+class Order(Enum):
+    REVERSED = "reversed"
+    EVEN_WARPS_LATE = "even"
+    ODD_WARPS_LATE = "odd"
+    #: The same build as those two, which the compiler may have fused in another way than the first.
+    NO_WARP_LATE = "none"
 
 
 class Reordering:
@@ -15,20 +26,38 @@ class Reordering:
 
     def __init__(self, sources: Sequence[Source], device: ImageDevice, status: Status, cache: Path) -> None:
         self._images: list[Image] = []
-        self._functions: dict[str, Function] = {}
+        self._functions: dict[str, Function | None] = {}
+        self._status = status
+        self.orders: tuple[Order, ...] = ()
         self.description = ""
-        variants = [variant for source in sources if has_fixed_order(device.info) and (variant := reordered(source))]
-        if len(variants) < len(sources):
-            return
+        variants, orders, description = _plan(sources, device)
         try:
             with status.working("compiling for the other order"):
                 self._images = [device.load(variant, cache) for variant in variants]
         except KernelFaultError:
             return  # The sources use the names of the built-in functions in a way that our macros break.
-        groups = " and groups" * all(variant.groups_too for variant in variants)
-        self.description = f"work-items{groups} in reverse order"
+        if variants:
+            self.orders, self.description = orders, description
 
-    def function(self, name: str) -> Function:
-        if name not in self._functions:
-            self._functions[name] = next(found for image in self._images if (found := image.function(name)))
-        return self._functions[name]
+    def function(self, usual: Function, geometry: Geometry, order: Order) -> Function:
+        """Ready for one launch. It is the usual one where the second build lacks it, or needs too many registers."""
+        if usual.name not in self._functions:
+            with self._status.working(f"loading {usual.name} for the other order"):
+                found = (image.function(usual.name) for image in self._images)
+                self._functions[usual.name] = next(filter(None, found), None)
+        function = self._functions[usual.name]
+        if function is None or function.resources.max_threads < math.prod(geometry.threads):
+            return usual
+        if order is not Order.REVERSED:
+            pauses = _late_warps.pauses(even=order is Order.EVEN_WARPS_LATE, odd=order is Order.ODD_WARPS_LATE)
+            function.write_variable(_late_warps.PAUSES, pauses)
+        return function
+
+
+def _plan(sources: Sequence[Source], device: ImageDevice) -> tuple[Sequence[Source], tuple[Order, ...], str]:
+    if device.info.backend == "cuda":
+        late = list(filter(None, map(_late_warps.with_late_warps, sources)))
+        return late, (Order.EVEN_WARPS_LATE, Order.ODD_WARPS_LATE), "every other warp late after each barrier"
+    variants = [variant for source in sources if has_fixed_order(device.info) and (variant := reordered(source))]
+    groups = " and groups" * all(variant.groups_too for variant in variants)
+    return variants * (len(variants) == len(sources)), (Order.REVERSED,), f"work-items{groups} in reverse order"

@@ -133,6 +133,10 @@ class _CudaFunction(Function):
             call(driver.cuCtxSynchronize)
             raise KernelFaultError("bad-launch", f"the driver refused to launch {self.name}: {status.name}")
 
+    def write_variable(self, name: str, data: bytes) -> None:
+        address = call(driver.cuModuleGetGlobal, call(driver.cuFuncGetModule, self._handle), name.encode())
+        call(driver.cuMemcpyHtoD, address, data, len(data))
+
     def _attribute(self, name: str) -> int:
         attribute = getattr(driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
         return int(call(driver.cuFuncGetAttribute, attribute, self._handle))
