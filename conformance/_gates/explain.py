@@ -84,7 +84,10 @@ class Explainer:
     ) -> None:
         """Add the likely cause, and unless the finding is known or planted, a smaller case."""
         trial, reading = self._trial, None
-        is_shared = shared_memory.decides(trial, case, mismatch.output, conditions.poison)
+        # Some twenty more outsized launches would take too long.
+        is_shared = not conditions.is_outsized and shared_memory.decides(
+            trial, case, mismatch.output, conditions.poison
+        )
         if is_shared:
             finding.summary = shared_memory.SUMMARY.format(mismatch.output)
             finding.lines.append(shared_memory.ADVICE)
