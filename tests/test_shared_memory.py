@@ -136,3 +136,20 @@ def test_an_outsized_launch_is_not_repeated_to_find_the_cause(project, is_outsiz
     case = one_case(kernel, kernel.served[0], families.ordinary(kernel), trial.seed)
     sweep.check(case, Conditions(is_outsized=is_outsized), counted=False)
     assert ["shared memory" in finding.summary for finding in trial.findings.values()] == [not is_outsized]
+
+
+def test_a_poison_that_breaks_is_no_reason_to_go_on_without_it(project):
+    declare(project, "opencl")
+    project.write(
+        "conftest.py",
+        """
+        from kernelgate.runners._devices import shared_poison
+        from kernelgate.runners._errors import KernelFaultError
+        def broken(*given):
+            raise KernelFaultError("compile-error", "shared.cl does not compile")
+        shared_poison.own_kernels = broken
+        """,
+    )
+    run = project.pytest("--backend=opencl", "-m", "gate2")
+    assert (run.status, set(run.outcomes.values()) & {"pass"}) == (1, set())
+    assert "shared.cl does not compile" in run.text

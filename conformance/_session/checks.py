@@ -53,10 +53,16 @@ class Checker:
         """A device's description and index, or why there is none."""
         try:
             device = self._device(runner, backend)
+            poisons_shared = device.poison_shared is not None
         except UnavailableError as error:
             return {"unavailable": str(error)}
-        index, poisons_shared = self._indices[runner, backend], device.poison_shared is not None
-        return {"device": asdict(device.info), "index": index, "poisons_shared": poisons_shared}
+        except (KernelFaultError, MemoryError) as error:
+            return {"unavailable": f"our own kernel fails on it: {error}", "crashed": True}
+        return {
+            "device": asdict(device.info),
+            "index": self._indices[runner, backend],
+            "poisons_shared": poisons_shared,
+        }
 
     def count_gpus(self, runner: str, backend: str) -> int:
         try:

@@ -12,7 +12,6 @@ import numpy as np
 from kernelgate.runners._arguments import bind
 from kernelgate.runners._device import Function, Geometry, ImageDevice, Placement, Pointer, SharedPoison
 from kernelgate.runners._devices.own_kernels import own_kernels
-from kernelgate.runners._errors import KernelFaultError, UnavailableError
 
 _THREADS = 256
 _ALIGNMENT = 16
@@ -34,12 +33,9 @@ def proven(
     device: ImageDevice, file_name: str, method: Callable[[ImageDevice, Function], SharedPoison]
 ) -> SharedPoison | None:
     """None where the next launch mostly does not find the poison."""
-    try:
-        fill, peek = own_kernels(device, file_name, "fill_shared", "peek_shared")
-        poison = method(device, fill)
-        return poison if sum(_is_found(device, poison, peek) for _ in range(_TRIES)) > _TRIES // 2 else None
-    except (KernelFaultError, UnavailableError, MemoryError):
-        return None
+    fill, peek = own_kernels(device, file_name, "fill_shared", "peek_shared")
+    poison = method(device, fill)
+    return poison if sum(_is_found(device, poison, peek) for _ in range(_TRIES)) > _TRIES // 2 else None
 
 
 def _is_found(device: ImageDevice, poison: SharedPoison, peek: Function) -> bool:
