@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from kernelgate._session.controls import SHARED_MEMORY_CONTROLS, builtin_controls
+from kernelgate._session.controls import builtin_controls, can_be_red
 from kernelgate._session.outcomes import settle, settle_control
 from kernelgate._session.request import Invocation, Request, Settings
 from kernelgate._session.sanitizers import SANITIZER_REASONS
@@ -15,7 +15,8 @@ def misses(backend, runner, seed):
     worker = Worker("kernelgate._plugin.child", settings, lambda where: None)
     try:
         probe = worker.probe(runner, backend)
-        device = probe.get("device") or sys.exit(probe["unavailable"])
+        if "device" not in probe:
+            sys.exit(probe["unavailable"])
         for twin in builtin_controls():
             plants = [
                 plant
@@ -24,9 +25,7 @@ def misses(backend, runner, seed):
                 and twin.builds[backend].runner == runner
                 and plant.backend in (None, backend)
                 and plant.reason not in (*SANITIZER_REASONS, "unlaunched")
-                and (plant.reason != "out-of-bounds" or device["has_unmapped_pages"])
-                and (plant.reason != "order-dependent" or backend == "cuda" or device["has_unmapped_pages"])
-                and (plant.name not in SHARED_MEMORY_CONTROLS or probe["poisons_shared"])
+                and can_be_red(plant, probe)
             ]
             for place, plant in enumerate(plants):
                 if place == 0:

@@ -10,17 +10,13 @@ from kernelgate._declare.kernel import Kernel
 from kernelgate._declare.parts import Plant
 from kernelgate._gates.lone_term import has_long_variance
 from kernelgate._plugin.items import CheckItem, ControlItem
-from kernelgate._session.controls import SHARED_MEMORY_CONTROLS, builtin_controls, chip_controls
+from kernelgate._session.controls import builtin_controls, can_be_red, chip_controls
 from kernelgate._session.request import Declared, Request
 from kernelgate._session.sanitizers import SANITIZER_REASONS
 from kernelgate.runners._chips import table
-from kernelgate.runners._device import DeviceInfo
-from kernelgate.runners._reordered import has_fixed_order
 
 if TYPE_CHECKING:
     from kernelgate._plugin.planner import Planner
-
-_CARD_REASONS = ("card-mismatch", "image-mismatch")
 
 
 def plan_controls(session: pytest.Session, planner: "Planner", checks: Sequence[CheckItem]) -> list[ControlItem]:
@@ -62,10 +58,8 @@ def _applies(plant: Plant, check: CheckItem, planner: "Planner", *, is_builtin: 
         return True
     if plant.reason == "unlaunched":
         return check.request.unlaunched == "error"
-    if plant.name in SHARED_MEMORY_CONTROLS:
-        return bool(planner.reach.probe(check.runner, check.backend)["poisons_shared"])
-    if plant.reason in (*_CARD_REASONS, "order-dependent"):
-        device = DeviceInfo(**planner.reach.probe(check.runner, check.backend)["device"])
-        is_reordered = check.backend == "cuda" or has_fixed_order(device)
-        return device.chip is not None if plant.reason in _CARD_REASONS else is_reordered
-    return plant.reason != "out-of-bounds" or planner.survives_unmapped_pages(check)
+    # That control kills the process that runs it.
+    if plant.reason == "out-of-bounds" and not planner.has_worker:
+        return False
+    probe = planner.reach.probe(check.runner, check.backend)
+    return "device" not in probe or can_be_red(plant, probe)

@@ -91,10 +91,9 @@ class Planner:
         is_launched = isinstance(kernel, Kernel) and kernel.framework is None
         return self.settings.deep_seconds is not None and is_launched and bool(sanitizer_for(backend))
 
-    def survives_unmapped_pages(self, check: CheckItem) -> bool:
-        """Their control kills the process that runs it."""
-        device = self.reach.probe(check.runner, check.backend)["device"]
-        return isinstance(self._checks, Worker) and device["has_unmapped_pages"]
+    @property
+    def has_worker(self) -> bool:
+        return isinstance(self._checks, Worker)
 
     def why_not_run(self, check: GateItem) -> str | None:
         if why := self.reach.why_not_run(check.kernel, check.request):

@@ -2,18 +2,21 @@
 
 import functools
 import importlib
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from kernelgate._declare.kernel import REGISTRY, Kernel
 from kernelgate._declare.parts import Plant
 from kernelgate._gates.catalog import GATES
+from kernelgate.runners._device import DeviceInfo
+from kernelgate.runners._reordered import has_fixed_order
 
 _CHIP_BACKENDS = ("cuda", "hip", "xpu", "metal")
 #: What the shipped images are built for. Debian's ocloc does not know bmg-g31, so its rule is shown on code for pvc.
 PREBUILT_TARGETS = {"cuda": "sm_90", "hip": "gfx1030", "xpu": "pvc"}
-#: These can be red only on a device that keeps poison in shared memory.
-SHARED_MEMORY_CONTROLS = ("shared_slot_trusted", "torch_shared_slot_trusted")
+_SHARED_MEMORY_CONTROLS = ("shared_slot_trusted", "torch_shared_slot_trusted")
 
 
 @functools.cache
@@ -24,6 +27,18 @@ def builtin_controls() -> list[Kernel]:
         for name in (*(gate.name for gate in GATES.values()), "pytorch", "collectives")
         for kernel in _twins(name)
     ]
+
+
+def can_be_red(plant: Plant, probe: Mapping[str, Any]) -> bool:
+    """Whether a probed device has what it takes to show one of those faults."""
+    device = DeviceInfo(**probe["device"])
+    if plant.name in _SHARED_MEMORY_CONTROLS:
+        return bool(probe["poisons_shared"])
+    if plant.reason in ("card-mismatch", "image-mismatch"):
+        return device.chip is not None
+    if plant.reason == "order-dependent":
+        return device.backend == "cuda" or has_fixed_order(device)
+    return plant.reason != "out-of-bounds" or device.has_unmapped_pages
 
 
 def chip_controls(backend: str) -> list[Kernel]:
