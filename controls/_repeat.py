@@ -64,6 +64,7 @@ def narrowed_split_sum(image: Any, scratch: Any, x: Any, y: Any, rows: int, n: i
     served=[{"rows": 2, "n": 64}],
     controls=[
         fault("barrier_left_out", 2, "race", "LACKS_BARRIER"),
+        fault("barrier_of_other_lanes", 2, "race", "MISNAMES_LANES", "cuda"),
         fault("shared_slot_never_written", 2, "uninitialised", "LEAVES_A_SLOT", "opencl"),
     ],
 )

@@ -184,6 +184,10 @@ KERNEL staged_sum(GLOBAL const float* x, GLOBAL float* y, int n DYNAMIC_SHARED_P
 #ifndef FAULT_LACKS_BARRIER
     BARRIER();
 #endif
+#ifdef FAULT_MISNAMES_LANES
+    // One thread waits at a barrier whose mask leaves it out.
+    if (THREAD < 17) __syncwarp(0xffff);
+#endif
     if (THREAD == 0) {
         for (int i = 1; i < n; i++) value += shared[i];
         y[GROUP] = value;

@@ -1,4 +1,4 @@
-"""`--kg-deep` on an NVIDIA GPU. Each wrong kernel here is one that the default run passes."""
+"""`--kg-deep` on an NVIDIA GPU."""
 
 import shutil
 
@@ -72,6 +72,7 @@ def test_the_sanitizer_finds_what_this_gpu_never_shows(project):
         "right": "pass",
     }, deep.text
     assert {row["outcome"] for row in deep.predicate["controls"]} == {"red"}
+    assert "barrier_of_other_lanes" in str(deep.predicate["controls"])
 
 
 def test_outsized_batches_show_a_narrow_index(project):

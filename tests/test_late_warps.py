@@ -82,6 +82,5 @@ class TestOnAGpu:
 
     def test_a_second_build_may_take_fewer_threads(self, project):
         bounded = SECOND_BUILD_ONLY.format("__launch_bounds__(64)")
-        assert (
-            check(project, VARIANCE.replace("void layer_norm", f"void {bounded} layer_norm"), 1024)["outcome"] == "pass"
-        )
+        result = check(project, VARIANCE.replace("void layer_norm", f"void {bounded} layer_norm"), 1024)
+        assert (result["outcome"], "but not in layer_norm" in result["detail"]) == ("pass", True)

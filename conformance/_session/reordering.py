@@ -29,15 +29,19 @@ class Reordering:
         self._functions: dict[str, Function | None] = {}
         self._status = status
         self.orders: tuple[Order, ...] = ()
-        self.description = ""
-        variants, orders, description = _plan(sources, device)
+        self._left_out: set[str] = set()
+        variants, orders, self._description = _plan(sources, device)
         try:
             with status.working("compiling for the other order"):
                 self._images = [device.load(variant, cache) for variant in variants]
         except KernelFaultError:
             return  # The sources use the names of the built-in functions in a way that our macros break.
         if variants:
-            self.orders, self.description = orders, description
+            self.orders = orders
+
+    @property
+    def description(self) -> str:
+        return self._description + f", but not in {', '.join(sorted(self._left_out))}" * bool(self._left_out)
 
     def function(self, usual: Function, geometry: Geometry, order: Order) -> Function:
         """Ready for one launch. It is the usual one where the second build lacks it, or needs too many registers."""
@@ -47,6 +51,7 @@ class Reordering:
                 self._functions[usual.name] = next(filter(None, found), None)
         function = self._functions[usual.name]
         if function is None or function.resources.max_threads < math.prod(geometry.threads):
+            self._left_out.add(usual.name)
             return usual
         if order is not Order.REVERSED:
             pauses = _late_warps.pauses(even=order is Order.EVEN_WARPS_LATE, odd=order is Order.ODD_WARPS_LATE)
