@@ -16,7 +16,7 @@ from kernelgate.runners._registry import installed, runner_named
 
 def misses(backend, runner, seed):
     settings = Settings(seed, invocation=Invocation(("-p", "no:cacheprovider")))
-    worker = Worker("kernelgate._plugin.children.worker", settings, lambda where: None)
+    worker = Worker("kernelgate._plugin.children.worker", settings)
     try:
         probe = worker.probe(runner, backend)
         if probe.device is None:

@@ -1,74 +1,87 @@
-"""Show on standard error how far long work has come: as a bar on a terminal, and as occasional lines in a log."""
+"""Say what long work is doing, and how far it has come."""
 
 import contextlib
-import math
 import sys
+import threading
 import time
-from collections.abc import Iterator
-from datetime import timedelta
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-from kernelgate.receipts._format.privacy import printable
+from kernelgate.receipts._render.status_lines import Display, Row, display_on
 
-if TYPE_CHECKING:
-    from rich.console import RenderableType
+_FIRST_SECONDS = 2.0
+_TICK_SECONDS = 0.2
+# Between two updates, however fast the steps or their items go by.
+_LEAST_SECONDS = 0.1
 
-_FIRST_LINE_SECONDS = 2.0
-_SECONDS_BETWEEN_LINES = 5.0
-_BAR_WIDTH = 30
+
+class Status(NamedTuple):
+    """What is being done within a step, and the share of it that is done, where that is known."""
+
+    text: str = ""
+    share: float | None = None
 
 
 class Progress:
-    """The progress of one command, whose steps run one after another. Outside a step it shows nothing."""
+    """The progress of one command or check, whose steps run one after another.
 
-    def __init__(self) -> None:
-        self._next_line_at = time.monotonic() + _FIRST_LINE_SECONDS
-        self._is_logging = False
+    It shows nothing in its first two seconds, or outside a step. The default display is on standard error.
+    """
+
+    def __init__(self, display: Display | None = None) -> None:
+        self._display = display or display_on(sys.stderr)
+        self._started = time.monotonic()
+        self._next_tick = self._started + _FIRST_SECONDS
         self._title = ""
         self._total = self._done = 0
-        self._in_bytes = False
-        self._started = 0.0
+        self._in_bytes = self._is_shown = False
+        self._watch: Callable[[], Status] | None = None
 
     @contextlib.contextmanager
-    def step(self, title: str, total: int = 0, *, in_bytes: bool = False) -> Iterator[None]:
-        """Show a step while the block runs. `total` counts its items or bytes, and is 0 where that is not known."""
-        self._title, self._total, self._in_bytes = printable(title), total, in_bytes
-        self._done, self._started = 0, time.monotonic()
-        if sys.stderr.isatty():
-            from rich.console import Console
-            from rich.live import Live
+    def step(
+        self, title: str, total: int = 0, *, in_bytes: bool = False, watch: Callable[[], Status] = Status
+    ) -> Iterator[None]:
+        """Show a step while the block runs. `total` counts its items or bytes, and is 0 where that is not known.
 
-            # rich's own thread reads the count, so `advance` stays cheap enough to call for every read of a file.
-            with Live(console=Console(stderr=True), get_renderable=self._bar, transient=True, redirect_stdout=False):
+        Another thread calls `watch` a few times a second, so the work itself need not stop to report.
+        """
+        self._title, self._total, self._in_bytes, self._done, self._watch = title, total, in_bytes, 0, watch
+        is_over = threading.Event()
+        ticker = threading.Thread(target=self._tick_until, args=(is_over,), name="kernelgate progress", daemon=True)
+        with self._display.sharing_terminal():
+            ticker.start()
+            try:
+                self._tick()
                 yield
-            return
-        self._is_logging = True
-        try:
-            yield
-        finally:
-            self._is_logging = False
+            finally:
+                is_over.set()
+                ticker.join()
+                self._watch = None
+                if self._is_shown:
+                    self._is_shown = False
+                    self._display.show(None)
 
     def advance(self, amount: int = 1) -> None:
         """Count some of the current step's work as done."""
         self._done += amount
-        if self._is_logging and time.monotonic() >= self._next_line_at:
-            count = f": {self._count()}" if self._total else ""
-            print(f"kernelgate: {self._title}{count}", file=sys.stderr, flush=True)
-            self._next_line_at = time.monotonic() + _SECONDS_BETWEEN_LINES
+        self._tick()
+
+    def _tick_until(self, is_over: threading.Event) -> None:
+        while not is_over.wait(_TICK_SECONDS):
+            self._tick()
+
+    def _tick(self) -> None:
+        now = time.monotonic()
+        if self._watch is None or now < self._next_tick:
+            return
+        self._next_tick, self._is_shown = now + _LEAST_SECONDS, True
+        text, share = self._watch()
+        if self._total:
+            text, share = ", ".join(filter(None, (self._count(), text))), self._done / self._total
+        self._display.show(Row(f"{self._title}: {text}" if text else self._title, now - self._started, share))
 
     def _count(self) -> str:
         if not self._in_bytes:
             return f"{self._done}/{self._total}"
         # Some bytes are read twice, so reaching the total does not end the step.
         return f"{min(100 * self._done // self._total, 99)}% of {self._total >> 20} MiB"
-
-    def _bar(self) -> "RenderableType":
-        from rich.progress_bar import ProgressBar
-        from rich.table import Table
-        from rich.text import Text
-
-        bar = ProgressBar(total=self._total or None, completed=self._done, width=_BAR_WIDTH)
-        elapsed = timedelta(seconds=math.floor(time.monotonic() - self._started))
-        line = Table.grid(padding=(0, 1))
-        line.add_row(Text(self._title), bar, self._count() if self._total else "", str(elapsed))
-        return line

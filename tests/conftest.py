@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
 from support.paths import TESTS
-from support.projects import Project, checker
+from support.projects import Project, checker, show_progress_at_once
 
 settings.register_profile(
     "seeded",
@@ -23,6 +23,9 @@ if hasattr(providers, "_get_local_constants"):
 # Other tests have the other cores, so a pool for references would only do work twice.
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("KERNELGATE_CORES", "1")
+
+# Progress depends on the clock, so only its own tests show any.
+os.environ.setdefault("KERNELGATE_PROGRESS", "0")
 
 EXCUSED_SKIPS = ("Skipped: needs an NVIDIA GPU", "Skipped: large:")
 # `make quick` runs every test under these paths that is not marked `slow`.
@@ -105,6 +108,12 @@ def pytest_make_collect_report():
 def own_cache(tmp_path_factory, monkeypatch):
     """PoCL's binary differs with its source's folder, and another test could replace one between two runs."""
     monkeypatch.setenv("KERNELGATE_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture
+def eager_progress(monkeypatch):
+    monkeypatch.delenv("KERNELGATE_PROGRESS")
+    show_progress_at_once(monkeypatch.setattr)
 
 
 @pytest.fixture

@@ -25,7 +25,7 @@ def check(kernel: Callable[..., Any], reference: Callable[..., Any], /, *args: A
     from kernelgate._check import declaration, run
 
     declare = functools.partial(declaration.declare, Site.of_call(sys._getframe(1)), kernel, reference, args, options)
-    report: Report = CALL_RUNNERS[-1](kernel, declare) if CALL_RUNNERS else run.run(declare())
+    report: Report = CALL_RUNNERS[-1](kernel, declare) if CALL_RUNNERS else run.declare_and_run(declare)
     if not report.has_passed:
         raise AssertionError(str(report))
     return report

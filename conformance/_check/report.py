@@ -67,5 +67,10 @@ class Report:
             yield f'  to keep one at its size, declare dims={{("{operand}", {axis}): None}}'
 
 
+def title_of(request: Request) -> str:
+    """Name a check in a line of progress."""
+    return f"gate {request.gate[-1]} of {len(GATES)} ({_name(request)})"
+
+
 def _name(request: Request) -> str:
     return f"{GATES[request.gate].name} {request.variant}".strip()

@@ -18,7 +18,8 @@ from kernelgate._problems import files
 from kernelgate._problems.job import Job
 from kernelgate._project.settings import InputError
 from kernelgate.receipts._format.outcomes import Verdict
-from kernelgate.receipts._render.escaping import for_log, one_line
+from kernelgate.receipts._progress import Progress
+from kernelgate.receipts._render.escaping import one_line
 from kernelgate.references._errors import DeclarationError
 from kernelgate.references._formats import MATRIX_TYPES
 from kernelgate.references._formula.options import OPTION_NAMES, Options
@@ -73,11 +74,13 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError("the solution needs a file of its own, since the problem runs in this process")
     from kernelgate._problems.run import check_solution, verdict_of
 
-    job = job_for(arguments.problem, arguments)
+    progress = Progress()
+    with progress.step(f"reading {arguments.problem.name}"):
+        job = job_for(arguments.problem, arguments)
     if not arguments.json:
         print_lines(_heading(job, arguments.max_elements))
         sys.stdout.flush()
-    report = check_solution(job, arguments.solution, arguments.timeout, _show_progress)
+    report = check_solution(job, arguments.solution, arguments.timeout, progress)
     verdict = verdict_of(report)
     if arguments.json:
         print(json.dumps(_as_json(job, report, verdict), indent=2))
@@ -145,10 +148,6 @@ def _as_json(job: Job, report: "Report", verdict: Verdict) -> dict[str, Any]:
 
 def _kernels(report: "Report") -> list[str]:
     return sorted({name for result in report.checks.values() for name in result.facts.get("kernels", ())})
-
-
-def _show_progress(text: str) -> None:
-    print(for_log(one_line(f"still running: {text}")), file=sys.stderr)
 
 
 def _whole(text: str) -> int:

@@ -1,12 +1,11 @@
 """`kernelgate limits`, which exits 0 when the image has kernels and each selected one fits its chips."""
 
 import argparse
+import contextlib
 import dataclasses
 import difflib
 import re
-import sys
-import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +13,8 @@ from kernelgate._cli import limits_output
 from kernelgate._cli.collector import collector_paused
 from kernelgate._project.chips import find_chip, known_chips, served_chips
 from kernelgate._project.settings import InputError, find_project
-from kernelgate.receipts._text import abridged
+from kernelgate.receipts._progress import Progress, Status
+from kernelgate.receipts._text import abridged, counted
 from kernelgate.runners._api.device import Triple
 from kernelgate.runners._chips.serving import bare_target, by_number, loadable_ptx, no_code, serving
 from kernelgate.runners._chips.survey import Query, Survey
@@ -24,7 +24,6 @@ from kernelgate.runners._images.reading import codes
 from kernelgate.runners._images.records import Code, ImageError
 
 _NAMES_SHOWN = 5
-_PROGRESS_SECONDS = 1.0
 
 
 class _Gap(NamedTuple):
@@ -51,7 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     try:
         survey = Survey(_query(arguments))
-        survey.add(_with_progress(codes(arguments.image)))
+        with contextlib.closing(_with_progress(arguments.image)) as found:
+            survey.add(found)
     except ImageError as error:
         raise InputError(str(error)) from None
     _require_kernel(survey, arguments.image)
@@ -147,17 +147,12 @@ def _name_list(found: list[str]) -> str:
     return abridged((name if len(name) <= 100 else f"{name[:97]}..." for name in found), _NAMES_SHOWN)
 
 
-def _with_progress(found: Iterator[Code]) -> Iterator[Code]:
-    due, shown = time.monotonic() + _PROGRESS_SECONDS, False
-    try:
-        for count, code in enumerate(found):
-            if time.monotonic() > due and sys.stderr.isatty():
-                print(f"\r{count} images read", end="", file=sys.stderr, flush=True)
-                due, shown = time.monotonic() + _PROGRESS_SECONDS, True
+def _with_progress(image: Path) -> Generator[Code, None, None]:
+    count = 0
+    with Progress().step(f"reading {image.name}", watch=lambda: Status(counted(count, "image"))):
+        for code in codes(image):
+            count += 1
             yield code
-    finally:
-        if shown:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
 
 def _sizes(text: str) -> Triple:

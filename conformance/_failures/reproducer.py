@@ -29,7 +29,8 @@ def add_reproducer(context: CheckContext, finding: Finding, failure: Failure, pr
         return
     share = _SHRINKING_SHARES[context.shrunk]
     context.shrunk += 1
-    smallest = Shrinker(context, probe, share).shrink(failure.case, failure.position) if probe else None
+    with context.harness.stage("shrinking"):
+        smallest = Shrinker(context, probe, share).shrink(failure.case, failure.position) if probe else None
     if smallest is not None:
         failure = smallest
         parts = [f"at {context.kernel.describe(failure.case.shape)}", *_small_inputs(failure.case), failure.symptom]

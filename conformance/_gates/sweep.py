@@ -80,8 +80,9 @@ class Sweep:
         while held:
             # If the inputs cannot be made, the largest shape is given up, and the others start again.
             largest = max(held, key=context.kernel.op.elements)
-            with context.holding(largest):
-                yield from schedule(context.kernel, held, pattern_sets, effort, context.seed, context.error_bounds)
+            with context.holding(largest), context.harness.stage() as report:
+                bounds = context.error_bounds
+                yield from schedule(context.kernel, held, pattern_sets, effort, context.seed, bounds, report)
                 return
             held.remove(largest)
 
@@ -157,7 +158,8 @@ class Sweep:
             return input_set.expected
         if self._latest is None or self._latest[:2] != (input_set, bounds):
             self._latest = None  # Frees the last set's intervals first.
-            self._latest = (input_set, bounds, input_set.op.expect(input_set.values, input_set.shape, bounds))
+            with self.context.harness.stage("computing the reference"):
+                self._latest = (input_set, bounds, input_set.op.expect(input_set.values, input_set.shape, bounds))
         return self._latest[2]
 
     def has_shown(self, name: str) -> bool:
@@ -177,7 +179,8 @@ class Sweep:
 
     def result(self, *notes: str, **metrics: Any) -> GateResult:
         """Return the gate's result, with its own notes and metrics. An output left mostly unjudged is unproven."""
-        self._reporter.finish()
+        with self.context.harness.stage("explaining what is wrong"):
+            self._reporter.finish()
         total = Score()
         for score in self._scores.values():
             total.include(score)

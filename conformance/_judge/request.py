@@ -14,6 +14,7 @@ from kernelgate._declare.declared import Declared
 from kernelgate._declare.kernel import Kernel
 from kernelgate._judge.check import Finding, GateResult
 from kernelgate._launch.harness import Harness, KernelNames
+from kernelgate.receipts._progress import Status
 from kernelgate.runners._api.device import Capability, DeviceInfo
 from kernelgate.runners._chips.table import Chip
 from kernelgate.runners._sources.sources import Source
@@ -213,6 +214,8 @@ class Checks(Protocol):
     def probe(self, runner: str, backend: str) -> Probe: ...
 
     def spare_for(self, runner: str, backend: str, sources: Sequence[Source]) -> Probe | None: ...
+
+    def status(self) -> Status: ...
 
     def count_gpus(self, runner: str, backend: str) -> int: ...
 

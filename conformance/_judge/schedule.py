@@ -1,7 +1,7 @@
 """Which cases a gate launches. Budgets count work and never time, so a run repeats on any machine."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from kernelgate._declare.kernel import Kernel
@@ -9,6 +9,7 @@ from kernelgate._inputs.cases import Case, cases
 from kernelgate._inputs.input_sets import InputSet, InputSpec, generator, plan_specs
 from kernelgate._inputs.pattern_sets import PatternSet
 from kernelgate._judge import prefetch
+from kernelgate.receipts._progress import Status
 from kernelgate.references._protocol import ErrorBounds, Shape
 
 # A launch's multiply-adds cost a CPU about this share of an element that is copied and compared.
@@ -76,12 +77,13 @@ def schedule(
     effort: Effort,
     seed: int,
     error_bounds: ErrorBounds | None = None,
+    report: Callable[[Status], None] = lambda status: None,
 ) -> Iterator[Case]:
     """Yield cases in the order of `shapes`, except that those which share an input set come together.
 
     If there are edge shapes, the first case of each served shape comes before them all: code that is compiled or tuned
     on demand must meet what it serves first. With `error_bounds`, each input set is an `EvaluatedInputSet`, which idle
-    cores prepare ahead.
+    cores prepare ahead. `report` is told how far it has come.
     """
     steps = list(_steps(kernel, shapes, pattern_sets, effort))
     has_edges = any(shape not in kernel.served for shape in shapes)
@@ -92,13 +94,23 @@ def schedule(
     else:
         input_sets = prefetch.shared().input_sets(kernel, specs, seed, error_bounds)
     begun: dict[_Step, list[Iterator[Case]]] = {}
+
+    def begin(step: _Step, done: int) -> list[Iterator[Case]]:
+        status = Status(f"input set {done + 1} of {len(steps)}", done / len(steps))
+        if step not in begun:
+            where = kernel.describe(step.launches[0][0])
+            report(status._replace(text=f"{status.text}, computing the reference at {where}"))
+            begun[step] = step.cases(next(input_sets), seed)
+        report(status)
+        return begun.pop(step)
+
     for step in opening:
-        begun[step] = step.cases(next(input_sets), seed)
+        begun[step] = begin(step, 0)
         for (shape, _), at_shape in zip(step.launches, begun[step], strict=True):
             if shape in kernel.served:
                 yield next(at_shape)
-    for step in steps:
-        for at_shape in begun.pop(step, None) or step.cases(next(input_sets), seed):
+    for done, step in enumerate(steps):
+        for at_shape in begin(step, done):
             yield from at_shape
 
 

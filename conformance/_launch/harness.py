@@ -19,6 +19,7 @@ from kernelgate._launch.buffers import FLUSH, Buffers, Layout, Placed
 from kernelgate._launch.heartbeat import Heartbeat
 from kernelgate._launch.outputs import Stored
 from kernelgate._launch.thread_order import Order, Reordering
+from kernelgate.receipts._progress import Status
 from kernelgate.references._formats import Array
 from kernelgate.references._protocol import Shape
 from kernelgate.runners._api.device import Block, Device, DeviceArray, Placement, Traced
@@ -162,6 +163,12 @@ class Harness(ABC):
     def working(self, where: str) -> contextlib.AbstractContextManager[None]:
         """Mark a gate's own work, which may rightly take much longer than a launch."""
         return self._heartbeat.working(where)
+
+    def stage(
+        self, text: str = "", share: float | None = None
+    ) -> contextlib.AbstractContextManager[Callable[[Status], None]]:
+        """Name a part of a check for its line of progress. See `Heartbeat.stage`."""
+        return self._heartbeat.stage(text, share)
 
     @property
     def has_used_shared(self) -> bool:

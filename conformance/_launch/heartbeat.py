@@ -1,12 +1,17 @@
-"""What the worker is doing, kept in shared memory so that its death or silence can be explained."""
+"""What the worker is doing, kept in shared memory so that it can be shown, and its death or silence explained."""
 
 import contextlib
 import json
 import mmap
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
-HEARTBEAT_BYTES = 8192
+from kernelgate.receipts._progress import Status
+
+HEARTBEAT_BYTES = 16384
+# The activity comes first, and the stages from here on.
+_STAGES_AT = 8192
+_MOST_STAGES_CHARACTERS = 300
 #: Stands for a reason code where a death would be no fault of the kernel's, and leaves its check not run.
 NOT_RUN = "not-run"
 _MOST_WHERE_CHARACTERS = 150
@@ -26,6 +31,8 @@ class Activity(NamedTuple):
     cause: str = ""
     #: Whether a death now is no fault of the kernel's.
     is_trial: bool = False
+    #: What comes before `where` in a line of progress. None leaves the step out of that line.
+    verb: str | None = None
 
 
 class Heartbeat:
@@ -36,16 +43,40 @@ class Heartbeat:
         self._current = Activity(where="between launches")
         self._serial = 0
         self._is_trial = False
+        #: The outermost is first.
+        self._stages: dict[object, Status] = {}
 
     def launching(
         self, where: str, reason_for_death: str, *, is_timed: bool = True
     ) -> contextlib.AbstractContextManager[None]:
         """Mark a call of the launcher."""
-        return self._during(Activity(where=where, is_launch=is_timed, reason_for_death=reason_for_death))
+        return self._during(
+            Activity(where=where, is_launch=is_timed, reason_for_death=reason_for_death, verb="launching ")
+        )
 
     def working(self, where: str) -> contextlib.AbstractContextManager[None]:
         """Mark work that may rightly take much longer than a launch."""
-        return self._during(Activity(where=where, reason_for_death=self._current.reason_for_death))
+        return self._during(Activity(where=where, reason_for_death=self._current.reason_for_death, verb=""))
+
+    @contextlib.contextmanager
+    def stage(self, text: str = "", share: float | None = None) -> Iterator[Callable[[Status], None]]:
+        """Name a part of a check for its line of progress, and give a function that renames it.
+
+        Stages nest. They have no bearing on time limits, or on how a death is reported.
+        """
+        key = object()
+
+        def rename(status: Status) -> None:
+            self._drop_from(key)
+            self._stages[key] = status
+            self._publish_stages()
+
+        rename(Status(text, share))
+        try:
+            yield rename
+        finally:
+            self._drop_from(key)
+            self._publish_stages()
 
     @contextlib.contextmanager
     def trying(self) -> Iterator[None]:
@@ -66,10 +97,33 @@ class Heartbeat:
         self._publish(self._current._replace(reason_for_death=reason, cause=cause[:_MOST_CAUSE_CHARACTERS]))
 
     def read(self) -> Activity:
+        return Activity(*self._read(0))
+
+    def status(self) -> Status:
+        """Say what the check is doing: its stages, and then its latest step."""
+        stages, activity = Status(*self._read(_STAGES_AT)), self.read()
+        step = "" if activity.verb is None else activity.verb + activity.where
+        return stages._replace(text=", ".join(filter(None, (stages.text, step))))
+
+    def _read(self, start: int) -> Any:
         try:
-            return Activity(*json.loads(self._memory[:].partition(b"\0")[0]))
+            return json.loads(self._memory[start:].partition(b"\0")[0])
         except ValueError:
-            return Activity()  # Nothing is written yet, or it is being written.
+            return ()  # Nothing is written yet, or it is being written.
+
+    def _write(self, start: int, fields: tuple[object, ...]) -> None:
+        text = json.dumps(fields).encode() + b"\0"
+        self._memory[start : start + len(text)] = text
+
+    def _drop_from(self, key: object) -> None:
+        """Forget a stage and those within it, which a generator that was not run to its end may have left open."""
+        while key in self._stages:
+            self._stages.popitem()
+
+    def _publish_stages(self) -> None:
+        stages = list(self._stages.values())
+        text = ", ".join(each.text for each in stages if each.text)[:_MOST_STAGES_CHARACTERS]
+        self._write(_STAGES_AT, (text, next((each.share for each in stages if each.share is not None), None)))
 
     @contextlib.contextmanager
     def _during(self, activity: Activity) -> Iterator[None]:
@@ -78,7 +132,7 @@ class Heartbeat:
         try:
             yield
         finally:
-            afterwards = outer._replace(where=f"between launches, the last {activity.where}")
+            afterwards = outer._replace(where=f"between launches, the last {activity.where}", verb=None)
             self._publish(outer if outer.is_launch else afterwards)
             self._current = outer
 
@@ -88,5 +142,4 @@ class Heartbeat:
         shown = activity._replace(
             serial=self._serial, where=activity.where[:_MOST_WHERE_CHARACTERS], is_trial=self._is_trial
         )
-        text = json.dumps(shown).encode() + b"\0"
-        self._memory[: len(text)] = text
+        self._write(0, shown)

@@ -65,10 +65,11 @@ class StopSignals:
 
 def guard_output(config: pytest.Config) -> None:
     """Filter all that pytest reports: its failures, captured output, paths and short summary hold foreign text."""
-    if not config.pluginmanager.has_plugin("terminalreporter"):
+    if (reporter := config.pluginmanager.get_plugin("terminalreporter")) is None:
         return
     writer: Any = config.get_terminal_writer()
-    write, is_terminal = writer.write, writer._file.isatty()
+    # The stream itself may be captured just now.
+    write, is_terminal = writer.write, bool(reporter.isatty)
 
     def filtered(text: str, **options: bool) -> None:
         # pytest itself goes back to the start of a line only to show its progress.

@@ -1,5 +1,6 @@
 """Send each check to the process that runs it: the worker, a sanitizer's worker, or this one."""
 
+import contextlib
 import os
 from collections.abc import Iterable
 from dataclasses import replace
@@ -17,13 +18,15 @@ from kernelgate._plugin import options
 from kernelgate._plugin.collected import STARTED, observer_of, reads_of
 from kernelgate._plugin.imported_variables import Variables
 from kernelgate._plugin.placement import CheckPlacement
+from kernelgate._plugin.progress import display_of
 from kernelgate._plugin.state import STATE
 from kernelgate._plugin.torchrun import job_files
 from kernelgate._run.prebuilding import Planned, prebuild
 from kernelgate._run.results import CheckResult
 from kernelgate._run.sanitizers import sanitize, sanitizer_for, why_missing
 from kernelgate._run.worker import Worker
-from kernelgate.receipts._format.privacy import printable
+from kernelgate.receipts._progress import Progress
+from kernelgate.receipts._render.status_lines import Display
 
 
 class CheckExecutor:
@@ -32,7 +35,9 @@ class CheckExecutor:
     def __init__(self, config: pytest.Config, *, workers_for_mutants: int = 0) -> None:
         """`workers_for_mutants` is the number of executors that `mutate` makes, once pytest has ended."""
         self._config = config
-        self._is_quiet = bool(workers_for_mutants)
+        self._display = Display() if workers_for_mutants else display_of(config)
+        #: A sanitizer's worker, while that has the check.
+        self._watched: Worker | None = None
         state = config.stash[STATE]
         xdist = state.worker
         self.settings = Settings(
@@ -86,7 +91,9 @@ class CheckExecutor:
                 self._checks.require_variables(self._variables_for(kernel))
             runner = kernel.runner_name(backend)
             both = [each for each in (kernel, kernel.replaces) if each is not None and backend in each.builds]
-            spare = self._checks.spare_for(runner, backend, [each for one in both for each in one.sources(backend)])
+            sources = [each for one in both for each in one.sources(backend)]
+            with self.showing(f"choosing a device for {kernel.name}"):
+                spare = self._checks.spare_for(runner, backend, sources)
             self._spare_of[kernel, backend] = spare.index if spare else None
             if spare is not None:
                 self.placement.spares[runner, backend, spare.index] = spare
@@ -95,7 +102,7 @@ class CheckExecutor:
     def check(self, kernel: Declared, request: Request) -> CheckReply:
         """Run one check."""
         if request.sanitized and isinstance(kernel, Kernel) and (sanitizer := sanitizer_for(request.backend)):
-            return sanitize(sanitizer, self._new_worker, kernel, request)
+            return sanitize(sanitizer, self._new_sanitizer_worker, kernel, request)
         if self.settings.job_size is not None:
             request = replace(request, job_files=job_files(kernel, self._config))
         if isinstance(self._checks, Worker):
@@ -113,7 +120,8 @@ class CheckExecutor:
 
     def compile_error(self, kernel: Kernel, backend: str) -> Finding | None:
         """Compile a kernel's sources with no device, and return the error if they compile for no target."""
-        return self._checks.compile_error(kernel, backend, self.placement.chips(kernel, backend))
+        with self.showing(f"{kernel.name} for {backend}"):
+            return self._checks.compile_error(kernel, backend, self.placement.chips(kernel, backend))
 
     def prebuild(self, checks: Iterable[tuple[Declared, Request]]) -> None:
         """Compile the slow sources of these checks side by side."""
@@ -123,7 +131,7 @@ class CheckExecutor:
                 device = self.placement.probe(kernel, request.backend).device
                 targets = [*([device.chip] if device else []), *(chip.target for chip in request.targets.chips)]
                 planned += [(kernel, request.backend, target) for target in targets]
-        prebuild(planned, self.settings, self._workers_on_host, self._show)
+        prebuild(planned, self.settings, self._workers_on_host, Progress(self._display))
 
     def interrupt(self) -> None:
         """End the check that another thread is waiting for."""
@@ -150,7 +158,8 @@ class CheckExecutor:
                 # An idle one needs no worker, and the others start theirs again with more of the cores.
                 self.close()
                 self._checks = self._new_checks()
-        return Probe() if self.is_idle else self._checks.probe(runner, backend)
+        with self.showing(f"opening {backend}"):
+            return Probe() if self.is_idle else self._checks.probe(runner, backend)
 
     def _new_checks(self) -> Checks:
         if self._config.getoption("usepdb") or self._config.getoption("kg_in_process"):
@@ -160,18 +169,18 @@ class CheckExecutor:
         return self._new_worker()
 
     def _new_worker(self) -> Worker:
-        worker = Worker(
-            "kernelgate._plugin.children.worker", self.settings, lambda where: self._show(f"still running: {where}")
-        )
+        worker = Worker("kernelgate._plugin.children.worker", self.settings)
         worker.workers_on_host = self._workers_on_host
         return worker
 
-    def _show(self, progress: str) -> None:
-        terminal = self._config.pluginmanager.get_plugin("terminalreporter")
-        capture = self._config.pluginmanager.get_plugin("capturemanager")
-        if terminal is not None and capture is not None and not self._is_quiet:
-            with capture.global_and_fixture_disabled():
-                terminal.write(f"\n  {printable(progress)}\n", flush=True)
+    def _new_sanitizer_worker(self) -> Worker:
+        worker = self._watched = self._new_worker()
+        return worker
+
+    def showing(self, title: str) -> contextlib.AbstractContextManager[None]:
+        """Show the progress of whatever is asked within the block."""
+        self._watched = None
+        return Progress(self._display).step(title, watch=lambda: (self._watched or self._checks).status())
 
     def _siblings(self, kernel: Kernel, backend: str) -> list[Sibling]:
         """List the other collected kernels, selected or not, that name one of this one's files."""

@@ -1,5 +1,6 @@
 """The pytest nodes: a collector for each kernel, and a test for each check and each control."""
 
+import contextlib
 import hashlib
 import os
 import re
@@ -43,6 +44,8 @@ class Executor(Protocol):
 
     @property
     def has_worker(self) -> bool: ...
+
+    def showing(self, title: str) -> contextlib.AbstractContextManager[None]: ...
 
     def why_not_run(self, kernel: Declared, request: Request) -> str | None: ...
 
@@ -101,12 +104,17 @@ class GateItem(pytest.Item, Generic[_Result]):
         if self._result is None or not self._result.is_failure:
             started = time.monotonic()
             try:
-                self._result = self._run()
+                with self._executor.showing(self._title):
+                    self._result = self._run()
             except FullDiskError as error:
                 self._result = self._result_type.not_run(str(error))
                 self._result.is_disk_full = True
             self._result.seconds = round(time.monotonic() - started, 3)
         self._conclude(self._result)
+
+    @property
+    def _title(self) -> str:
+        return f"{self.kernel.name} {self.name}"
 
     def _run(self) -> _Result:
         raise NotImplementedError
@@ -219,6 +227,10 @@ class ControlItem(GateItem[ControlResult]):
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.config.rootpath / self.nodeid.partition("::")[0], 0, self.name
+
+    @property
+    def _title(self) -> str:
+        return f"control {self.name}"
 
     def _run(self) -> ControlResult:
         is_builtin = self.parent is self.session

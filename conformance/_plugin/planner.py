@@ -10,11 +10,11 @@ from kernelgate._plugin import options
 from kernelgate._plugin.control_plan import plan_controls
 from kernelgate._plugin.executor import CheckExecutor
 from kernelgate._plugin.items import CheckItem, GateItem, KernelNode
-from kernelgate._plugin.messages import Work, WorkerMessage
 from kernelgate._plugin.plan_builder import PlanBuilder
 from kernelgate._plugin.selection import affected_by, checks_among, describe_shard, keep_only, shard_of
 from kernelgate._plugin.state import NO_WORKER, RESULT_ATTRIBUTE, STATE
 from kernelgate._plugin.unchecked import compile_problems
+from kernelgate._plugin.xdist.messages import Work, WorkerMessage
 from kernelgate._plugin.xdist.work import describe_work
 from kernelgate._project.settings import InputError
 from kernelgate._provenance.redact import Redactor

@@ -31,7 +31,7 @@ _WORKER_INPUT = "kernelgate"
 class WorkerConfig(NamedTuple):
     """What xdist's controller tells each of its workers."""
 
-    #: An execnet channel, for the worker's plan.
+    #: An execnet channel, for the worker's plan and its progress.
     channel: Any
     #: With `--kg-seed=random`, each worker would else draw its own.
     seed: int

@@ -1,11 +1,11 @@
 """Have a worker check a solution, and decide from its answers alone."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from kernelgate._check.report import Report
+from kernelgate._check.report import Report, title_of
 from kernelgate._declare.kernel import Kernel
 from kernelgate._gates.gate import Baseline
 from kernelgate._gates.table import GATE_RECORDS
@@ -18,31 +18,37 @@ from kernelgate._run.outcomes import resolve_control, resolve_outcome
 from kernelgate._run.results import CheckResult, ControlResult
 from kernelgate._run.worker import Worker
 from kernelgate.receipts._format.outcomes import ACCEPTED, ControlOutcome, Outcome, Verdict
+from kernelgate.receipts._progress import Progress
 from kernelgate.runners._api.device import Capability
 
 # Each later gate would pay for the same ending again.
 _FINAL_REASONS = {"crash", "timeout", "launcher-error"}
 
 
-def check_solution(job: Job, solution: Path, timeout: float, progress: Callable[[str], None]) -> Report:
+def check_solution(job: Job, solution: Path, timeout: float, progress: Progress) -> Report:
     """Run the gates, and if they pass the controls, which thus show that a gate can fail with the solution loaded."""
     # It stands in for the solution's declaration, which only the worker makes.
-    kernel = declare_against_itself(job)
+    with progress.step("tracing the reference"):
+        kernel = declare_against_itself(job)
     settings = SolutionSettings(job.seed, timeout=timeout, job=job, solution=solution, digest=kernel.op.digest)
     (backend,) = kernel.backends
     report = Report(kernel)
-    with contextlib.closing(Worker("kernelgate._problems.worker", settings, progress)) as worker:
-        probe = worker.probe(kernel.runner_name(backend), backend)
+    with contextlib.closing(Worker("kernelgate._problems.worker", settings)) as worker:
+        with progress.step(f"opening {backend}"):
+            probe = worker.probe(kernel.runner_name(backend), backend)
         if probe.unavailable:
             raise InputError(f"cannot use {job.device}: {probe.unavailable}")
         for request in (Request(gate, backend) for gate in GATE_RECORDS):
             reasons = {finding.reason for result in report.checks.values() for finding in result.findings}
             is_over = reasons & _FINAL_REASONS
-            result = CheckResult.not_run("an earlier gate broke off") if is_over else _check(worker, kernel, request)
+            with progress.step(title_of(request), watch=worker.status):
+                result = (
+                    CheckResult.not_run("an earlier gate broke off") if is_over else _check(worker, kernel, request)
+                )
             report.checks[request] = result
         if all(result.outcome in ACCEPTED for result in report.checks.values()):
             for request in report.checks:
-                report.controls.update(_controls(worker, kernel, request, probe.capabilities))
+                report.controls.update(_controls(worker, kernel, request, probe.capabilities, progress))
     return report
 
 
@@ -65,13 +71,16 @@ def _check(worker: Worker, kernel: Kernel, request: Request) -> CheckResult:
 
 
 def _controls(
-    worker: Worker, kernel: Kernel, request: Request, capabilities: frozenset[Capability]
+    worker: Worker, kernel: Kernel, request: Request, capabilities: frozenset[Capability], progress: Progress
 ) -> Iterator[tuple[Request, ControlResult]]:
     without_fault: dict[Baseline, CheckResult] = {}
-    for baseline, fault in controls_for(kernel, request, capabilities):
-        subject, plain = baseline.kernel, replace(baseline.request, is_control=True)
-        if baseline not in without_fault:
-            reply = worker.check(subject, plain)
-            without_fault[baseline] = resolve_outcome(subject.baseline, request.gate, request.backend, reply.result)
-        planted = replace(plain, fault=fault.name)
-        yield planted, resolve_control(fault, without_fault[baseline], worker.check(subject, planted).result)
+    controls = list(controls_for(kernel, request, capabilities))
+    with progress.step(f"controls of {title_of(request)}", len(controls)):
+        for baseline, fault in controls:
+            subject, plain = baseline.kernel, replace(baseline.request, is_control=True)
+            if baseline not in without_fault:
+                reply = worker.check(subject, plain)
+                without_fault[baseline] = resolve_outcome(subject.baseline, request.gate, request.backend, reply.result)
+            planted = replace(plain, fault=fault.name)
+            yield planted, resolve_control(fault, without_fault[baseline], worker.check(subject, planted).result)
+            progress.advance()

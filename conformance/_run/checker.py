@@ -23,6 +23,7 @@ from kernelgate._launch.harness import Conditions, Harness
 from kernelgate._launch.heartbeat import Heartbeat
 from kernelgate._run.trials import DeclarationSearch
 from kernelgate.receipts._format.outcomes import Outcome
+from kernelgate.receipts._progress import Status
 from kernelgate.runners._api.device import Device, ImageDevice
 from kernelgate.runners._chips.table import Chip
 from kernelgate.runners._compilers.cache import default_folder
@@ -92,6 +93,9 @@ class Checker:
                     if not lacks_feature(device := self._device(runner, backend, index)):
                         return Probe(device.info, index, device.all_capabilities())
         return None
+
+    def status(self) -> Status:
+        return self.heartbeat.status()
 
     def count_gpus(self, runner: str, backend: str) -> int:
         try:
@@ -223,7 +227,7 @@ class Checker:
             case = one_case(kernel, max(kernel.served, key=kernel.op.work), pattern_sets.ordinary(kernel), context.seed)
             harness.run(case.stored, case.shape, Conditions())
 
-        with self.heartbeat.trying():
+        with self.heartbeat.trying(), self.heartbeat.stage("listing its device kernels"):
             try:
                 harness.list_kernels(launch)
             except Exception as error:
@@ -236,7 +240,7 @@ class Checker:
             return
         if self._search is None or self._search.harness is not context.harness:
             self._search = DeclarationSearch(context, request.backend)
-        with self.heartbeat.trying():
+        with self.heartbeat.trying(), self.heartbeat.stage("trying declarations"):
             self._search.advise(context, request.gate, result)
 
     def _own_failure(self, harnesses: Sequence[Harness]) -> CheckReply:

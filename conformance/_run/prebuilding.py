@@ -2,18 +2,15 @@
 
 import contextlib
 import os
-import time
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import NamedTuple
 
 from kernelgate._declare.kernel import Kernel
 from kernelgate._judge.request import Settings
+from kernelgate.receipts._progress import Progress, Status
 from kernelgate.runners._errors import KernelFaultError
 from kernelgate.runners._sources.sources import CUDA_SUFFIXES, Source
-
-_FIRST_LINE_SECONDS = 2.0
-_SECONDS_BETWEEN_LINES = 10.0
 
 #: A kernel, a backend, and a target that it is checked for there. A CPU has none.
 Planned = tuple[Kernel, str, str | None]
@@ -40,7 +37,7 @@ class _Job(NamedTuple):
             nvcc.compile_source(self.source, self.target, default_folder())
 
 
-def prebuild(planned: Iterable[Planned], settings: Settings, workers_on_host: int, show: Callable[[str], None]) -> None:
+def prebuild(planned: Iterable[Planned], settings: Settings, workers_on_host: int, progress: Progress) -> None:
     """Compile what the checks will. Whatever goes wrong here goes wrong again in its check, which reports it."""
     jobs = list(dict.fromkeys(_jobs(planned)))
     if not jobs:
@@ -51,21 +48,22 @@ def prebuild(planned: Iterable[Planned], settings: Settings, workers_on_host: in
     pool = ThreadPoolExecutor(cores)
     try:
         pending = {pool.submit(job.run): job for job in (*jobs[first:], *jobs[:first])}
-        _wait_for(pending, settings.compile_timeout, show)
+        _wait_for(pending, settings.compile_timeout, progress)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _wait_for(jobs: dict[Future[None], _Job], limit: float, show: Callable[[str], None]) -> None:
-    """Show progress until all jobs have ended, or none has for `limit` seconds."""
-    started = advanced = time.monotonic()
-    left, seconds = set(jobs), _FIRST_LINE_SECONDS
-    while left and time.monotonic() - advanced < limit:
-        done, left = wait(left, seconds)
-        advanced, seconds = time.monotonic() if done else advanced, _SECONDS_BETWEEN_LINES
-        if running := [str(job) for future, job in jobs.items() if future.running()]:
-            count = f"{len(jobs) - len(left)} of {len(jobs)} done in {time.monotonic() - started:.0f} s"
-            show(f"compiling {', '.join(running)}; {count}")
+def _wait_for(jobs: dict[Future[None], _Job], limit: float, progress: Progress) -> None:
+    """Wait until all jobs have ended, or none has for `limit` seconds."""
+
+    def running() -> Status:
+        return Status(", ".join(str(job) for future, job in jobs.items() if future.running()))
+
+    left = set(jobs)
+    with progress.step("compiling", len(jobs), watch=running):
+        while done := wait(left, limit, FIRST_COMPLETED).done:
+            left -= done
+            progress.advance(len(done))
 
 
 def _jobs(planned: Iterable[Planned]) -> Iterator[_Job]:

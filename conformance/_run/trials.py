@@ -126,7 +126,8 @@ class DeclarationSearch:
             saved_failure=saved,
             redeclared=kernel,
         )
-        trial = self._trials[text, gate] = self._run(again, gate)
+        with context.harness.stage(f"gate {gate[-1]} with {text or 'no change'}"):
+            trial = self._trials[text, gate] = self._run(again, gate)
         context.device_lost |= again.device_lost
         if trial.outcome is Outcome.FAIL and kernel.op.options.output_bits:
             self._proposer.failed_bits += 1

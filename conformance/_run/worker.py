@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
@@ -23,11 +23,11 @@ from kernelgate._launch.harness import OVERSIZED, OVERSIZED_ADVICE
 from kernelgate._launch.heartbeat import HEARTBEAT_BYTES, NOT_RUN, Heartbeat
 from kernelgate._launch.output_tail import OutputTail
 from kernelgate.receipts._format.outcomes import Outcome
+from kernelgate.receipts._progress import Status
 from kernelgate.runners._chips.table import Chip
 from kernelgate.runners._sources.sources import Source
 
 _POLL_SECONDS = 0.25
-_PROGRESS_SECONDS = 20.0
 _LOG_BYTES = 8000
 # One to be rid of another kernel's library, and two to learn what must be loaded before Python's own.
 _MOST_NEW_PROCESSES = 3
@@ -72,7 +72,7 @@ class Worker:
     The module receives `settings`, then tuples of a method's name and arguments, and answers each.
     """
 
-    def __init__(self, module: str, settings: Settings, progress: Callable[[str], None]) -> None:
+    def __init__(self, module: str, settings: Settings) -> None:
         self._module = module
         self.settings = settings
         #: A tool to run the process under, and the settings that it reads.
@@ -80,8 +80,7 @@ class Worker:
         self.environment: Mapping[str, str] = {}
         #: How many workers share this host's cores.
         self.workers_on_host = 1
-        self._progress = progress
-        self._subject = "the worker"
+        self._heartbeat = Heartbeat()
         self._dies_in_trials: set[tuple[Declared, str, str | None]] = set()
         self._preload: tuple[Path, ...] = ()
         self._variables: Mapping[str, str | None] = {}
@@ -98,7 +97,6 @@ class Worker:
         return probe
 
     def spare_for(self, runner: str, backend: str, sources: Sequence[Source]) -> Probe | None:
-        self._subject = f"choosing a device for {backend},"
         try:
             spare: Probe | None = self._ask("spare_for", runner, backend, sources)
         except _DeathError:
@@ -119,7 +117,6 @@ class Worker:
             self.close()
 
     def compile_error(self, kernel: Kernel, backend: str, chips: Sequence[Chip]) -> Finding | None:
-        self._subject = f"{kernel.name} for {backend}"
         try:
             finding: Finding | None = self._ask("compile_error", str(kernel.file), kernel.name, backend, chips)
         except _DeathError as death:
@@ -142,7 +139,6 @@ class Worker:
         subject = (kernel, request.variant, request.fault)
         request = replace(request, allows_trials=subject not in self._dies_in_trials)
         named = [(str(other.file), other.name, chips) for other, chips in siblings]
-        self._subject = f"{kernel.name} {request.gate}"
         earlier_kills, timeout = oom_kills(), request.mutation.timeout if request.mutation else math.inf
         try:
             reply: CheckReply = self._ask("check", str(kernel.file), kernel.name, request, named, timeout=timeout)
@@ -160,6 +156,10 @@ class Worker:
         if reply.must_restart and not self.command:
             self.close()
         return reply
+
+    def status(self) -> Status:
+        """Say what the process is doing. Another thread may be waiting for its answer."""
+        return self._heartbeat.status()
 
     def finish(self) -> str:
         """Let the process end by itself, and return what it printed since its last answer."""
@@ -231,8 +231,8 @@ class Worker:
         return reply
 
     def _wait(self, process: subprocess.Popen[bytes], timeout: float) -> None:
-        """Wait for a reply, showing progress, for as long as the current step may take."""
-        activity, since, reported = self._heartbeat.read(), time.monotonic(), time.monotonic()
+        """Wait for a reply, for as long as the current step may take."""
+        activity, since = self._heartbeat.read(), time.monotonic()
         while not self._connection.poll(_POLL_SECONDS):
             if process.poll() is not None:
                 raise EOFError
@@ -244,9 +244,6 @@ class Worker:
                 what = "a launch" if activity.is_launch else "the worker"
                 summary = f"{what} did not end within {limit:g} s; --kg-timeout sets the limit"
                 raise self._death(Finding("timeout", summary, lines=[activity.where]))
-            if now - reported > _PROGRESS_SECONDS:
-                reported = now
-                self._progress(f"{self._subject} {activity.where}")
 
     def _death(self, finding: Finding) -> _DeathError:
         finding.log = self._take_output()

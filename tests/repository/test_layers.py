@@ -40,7 +40,7 @@ LAYERS = {
         "_drivers",
         "api __init__",
     ],
-    "receipts": ["_text", "_format", "_progress", "_compare", "_render", "__init__"],
+    "receipts": ["_text", "_format", "_compare", "_render", "_progress", "__init__"],
     "conformance": [
         "_catalog",
         "_project",

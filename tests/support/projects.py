@@ -16,7 +16,9 @@ from kernelgate._judge.request import Request, Settings
 from kernelgate._launch.heartbeat import Heartbeat
 from kernelgate._run.checker import Checker
 from kernelgate._run.outcomes import resolve_outcome
+from kernelgate.receipts import _progress
 from kernelgate.receipts._format.records import to_json
+from kernelgate.receipts._render import status_lines
 
 PREAMBLE = "import numpy as np\nimport pytest\nimport kernelgate as kg\nfrom kernelgate import references as ref\n"
 
@@ -100,3 +102,10 @@ class Project:
     def pytest(self, *arguments, receipt=True, **options):
         (self.path / "receipt.json").unlink(missing_ok=True)
         return self.finish(self.start("pytest", *arguments, *["--kg-receipt=receipt.json"] * receipt, **options))
+
+
+def show_progress_at_once(set_attribute=setattr):
+    """Give a log a line at the start of every step, and at every tick."""
+    set_attribute(_progress, "_FIRST_SECONDS", 0)
+    set_attribute(_progress, "_LEAST_SECONDS", 0)
+    set_attribute(status_lines, "_SECONDS_BETWEEN_LINES", 0)

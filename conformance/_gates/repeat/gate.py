@@ -61,9 +61,12 @@ def run(context: CheckContext) -> GateResult:
     if len(shapes) > 1:
         # The smallest comes again, to find what the largest left behind.
         shapes.append(shapes[0])
-    for shape in shapes:
+    for done, shape in enumerate(shapes):
         if not context.finished and context.can_hold(shape):
-            with context.holding(shape):
+            with (
+                context.holding(shape),
+                context.harness.stage(f"shape {done + 1} of {len(shapes)}", done / len(shapes)),
+            ):
                 repeats.check(one_case(kernel, shape, pattern_sets.ordinary(kernel), context.seed))
 
     if kernel.op.summed_outputs and not context.finished:

@@ -23,6 +23,7 @@ from kernelgate._judge.check import CheckContext, Finding, GateResult
 from kernelgate._judge.schedule import Budget, Effort, launch_cost, one_case
 from kernelgate._launch.harness import Conditions
 from kernelgate.receipts._format.outcomes import Outcome
+from kernelgate.receipts._progress import Status
 from kernelgate.references._protocol import STEP_WORK
 from kernelgate.runners._errors import KernelFaultError
 
@@ -47,34 +48,47 @@ def run(context: CheckContext) -> GateResult:
     layouts, replacement = LayoutCheck(sweep), ReplacementCheck(sweep)
     if sweep.saved_case is not None:
         layouts.check(sweep.saved_case)
-    sweep.run(example_cases(kernel))
-    sweep.run_all_shapes(pattern_sets.finite(kernel), _EFFORT, replacement.compare)
-    quick_look = sweep.cases(power_of_two_shapes(kernel), [pattern_sets.core(kernel)], _POWER_OF_TWO_EFFORT)
-    sweep.run(quick_look, replacement.compare)
-    sweep.run(_whole_input_cases(sweep), replacement.compare)
-    if weak := pattern_sets.weak_decays(kernel):
-        sweep.run(sweep.cases(kernel.served, weak, _EVERY_PATTERN), replacement.compare)
+    with context.harness.stage() as report:
 
-    if kernel.framework:
-        _check_refilled(sweep, Conditions())
-    if context.harness.generalises and len(kernel.served) > 1:
-        # A program that serves several shapes comes to run generalised code at them.
-        _check_refilled(sweep, Conditions(is_generalised=True))
+        def begin(part: str) -> None:
+            report(Status(part))
 
-    notes = [
-        check_every_position(sweep),
-        layouts.check_all_shapes(),
-        _check_empty_batches(context),
-        replacement.finish(),
-    ]
-    check_ties(sweep)
-    hidden = check_layers(sweep)
-    for name in kernel.op.summed_outputs:
-        try_narrowing(sweep, name, sweep.has_shown)
-    oversized = OversizedCheck(sweep)
-    notes.append(oversized.run())
-    if context.deep_seconds is not None:
-        notes.append(deep.search(sweep, context.deep_seconds))
+        begin("the example")
+        sweep.run(example_cases(kernel))
+        begin("all shapes")
+        sweep.run_all_shapes(pattern_sets.finite(kernel), _EFFORT, replacement.compare)
+        begin("powers of two")
+        quick_look = sweep.cases(power_of_two_shapes(kernel), [pattern_sets.core(kernel)], _POWER_OF_TWO_EFFORT)
+        sweep.run(quick_look, replacement.compare)
+        begin("degenerate inputs")
+        sweep.run(_whole_input_cases(sweep), replacement.compare)
+        if weak := pattern_sets.weak_decays(kernel):
+            begin("weak decays")
+            sweep.run(sweep.cases(kernel.served, weak, _EVERY_PATTERN), replacement.compare)
+
+        begin("refilled tensors")
+        if kernel.framework:
+            _check_refilled(sweep, Conditions())
+        if context.harness.generalises and len(kernel.served) > 1:
+            # A program that serves several shapes comes to run generalised code at them.
+            _check_refilled(sweep, Conditions(is_generalised=True))
+
+        begin("sparse rows")
+        notes = [check_every_position(sweep)]
+        begin("layouts")
+        notes += [layouts.check_all_shapes(), _check_empty_batches(context), replacement.finish()]
+        begin("ties")
+        check_ties(sweep)
+        begin("sparse matrices")
+        hidden = check_layers(sweep)
+        for name in kernel.op.summed_outputs:
+            try_narrowing(sweep, name, sweep.has_shown)
+        begin("past the served sizes")
+        oversized = OversizedCheck(sweep)
+        notes.append(oversized.run())
+        if context.deep_seconds is not None:
+            begin("the deep search")
+            notes.append(deep.search(sweep, context.deep_seconds))
     if kernel.domain:
         notes.append(f"within the domain of {', '.join(kernel.domain)}")
     result = sweep.result(*hidden.values(), *notes)

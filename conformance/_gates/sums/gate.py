@@ -32,8 +32,10 @@ def run(context: CheckContext) -> GateResult:
     # An index seldom shows the bits of a sum, so where values come from sums too, those must.
     telling = [name for name in op.summed_outputs if op.outputs[name].format.is_float] or op.summed_outputs
     at_served = Sensitivity(sweep, telling)
-    sweep.run(sweep.cases(sorted(kernel.served, key=op.elements), sets, _EFFORT), at_served.measure)
-    one_hot_note = check_one_hot_rows(context, at_served.include)
+    with context.harness.stage("served shapes"):
+        sweep.run(sweep.cases(sorted(kernel.served, key=op.elements), sets, _EFFORT), at_served.measure)
+    with context.harness.stage("one-hot rows"):
+        one_hot_note = check_one_hot_rows(context, at_served.include)
 
     # Shorter sums have narrower intervals, so edge shapes may show what served ones cannot. If they need not, half do.
     at_edges = Sensitivity(sweep, telling)

@@ -12,6 +12,7 @@ from kernelgate._declare.kernel import Kernel
 from kernelgate._plugin.calls.negative import is_within_raises
 from kernelgate._plugin.calls.records import CallRecords
 from kernelgate._plugin.collected import reads_of
+from kernelgate._plugin.progress import display_of
 from kernelgate._plugin.state import CALLS_ATTRIBUTE, STATE
 from kernelgate.receipts._format.records import to_json
 
@@ -50,7 +51,7 @@ class CallRunner:
         is_negative = is_within_raises(sys._getframe())
         try:
             with reads_of(self._config).listening(is_foreign=False):
-                report = run.run(declare(), self._state.seed)
+                report = run.declare_and_run(declare, self._state.seed, display_of(self._config))
         except Exception as error:
             self._made.append(_Made(item, function, str(error) or type(error).__name__, is_negative))
             raise

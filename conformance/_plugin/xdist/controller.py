@@ -1,8 +1,9 @@
 """In xdist's controller: configure each worker, record its plan, and take over scheduling once there are checks."""
 
 import functools
+import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -10,7 +11,7 @@ import pytest
 from kernelgate._plugin.state import CALLS_ATTRIBUTE, STATE, WorkerConfig
 
 if TYPE_CHECKING:
-    from kernelgate._plugin.messages import Work
+    from kernelgate._plugin.xdist.messages import Work
     from kernelgate._plugin.xdist.scheduler import KernelScheduler
     from kernelgate._run.plan import Plan
 
@@ -29,6 +30,10 @@ class Controller:
         #: Each worker's ids and work, until there is a scheduler of ours to take them.
         self._collected: dict[Any, tuple[Sequence[str], Work | None]] = {}
         self._scheduler: KernelScheduler | None = None
+        #: The workers that have shown progress. Each one's messages arrive in a thread of its own.
+        self._showing: set[str] = set()
+        self._lock = threading.Lock()
+        self._is_over = False
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -39,7 +44,7 @@ class Controller:
         self._indices[node] = (machine, index)
         channel = node.gateway.newchannel()
         # This is called in execnet's thread, and before xdist hears that the worker has collected.
-        channel.setcallback(functools.partial(self._messages.__setitem__, node))
+        channel.setcallback(functools.partial(self._receive, node))
         has_own_scheduler = len(config.hook.pytest_xdist_make_scheduler.get_hookimpls()) > 1
         is_default = config.getoption("dist") == "load" and not has_own_scheduler
         is_auto = getattr(config.known_args_namespace, "numprocesses", None) in ("auto", "logical")
@@ -79,6 +84,7 @@ class Controller:
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         self._indices.pop(node, None)
+        self._receive(node, None)
         self._read_message(node)
 
     @pytest.hookimpl(optionalhook=True)
@@ -96,11 +102,36 @@ class Controller:
         elif any(row.id == crashitem for row in plan.controls):
             state.results.append((worker, ItemResult(crashitem, ControlResult.not_run(why))))
 
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self) -> Generator[None, None, None]:
+        with self._lock:
+            self._is_over = True
+            for worker in self._showing:
+                self._show(worker, None)
+        return (yield)
+
+    def _receive(self, node: Any, message: str | tuple[Any, ...] | None) -> None:
+        """Keep a worker's plan, or show its row of progress. None ends the row."""
+        if isinstance(message, str):
+            self._messages[node] = message
+            return
+        worker = node.gateway.id
+        with self._lock:
+            if not self._is_over and (message or worker in self._showing):
+                self._showing.add(worker)
+                self._show(worker, message)
+
+    def _show(self, worker: str, fields: tuple[Any, ...] | None) -> None:
+        from kernelgate._plugin.progress import display_of
+        from kernelgate.receipts._render.status_lines import Row
+
+        display_of(self._config).show(Row(*fields) if fields else None, worker)
+
     def _read_message(self, node: Any) -> "Work | None":
         """Record a worker's plan, and return its work. A worker that found no kernel sends neither."""
         if node not in self._messages:
             return None
-        from kernelgate._plugin.messages import WorkerMessage
+        from kernelgate._plugin.xdist.messages import WorkerMessage
 
         try:
             message = WorkerMessage.decode(self._messages.pop(node))

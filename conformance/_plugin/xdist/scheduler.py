@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from kernelgate._plugin.messages import ControlGroup, Work
+from kernelgate._plugin.xdist.messages import ControlGroup, Work
 
 # A worker starts a test only once it knows the next one, or that there is none.
 _AHEAD = 2

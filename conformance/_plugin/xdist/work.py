@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from kernelgate._declare.declared import Declared
 from kernelgate._plugin.items import CheckItem, ControlItem, KernelNode
-from kernelgate._plugin.messages import ControlGroup, Work
 from kernelgate._plugin.placement import CheckPlacement
+from kernelgate._plugin.xdist.messages import ControlGroup, Work
 
 
 def describe_work(

@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 from elftools.elf.elffile import ELFFile
 
-from kernelgate._cli import limits as command
 from kernelgate._cli.main import main
 
 from images.rebuild import BUILD_COMMANDS, HERE
@@ -213,8 +212,5 @@ def test_other_tools_may_name_kernelgate_and_have_our_keys(limits, project):
     assert limits("sm_80.cubin")[0] == 0
 
 
-@pytest.mark.parametrize("is_terminal", [True, False])
-def test_long_work_shows_progress_on_a_terminal(is_terminal, limits, monkeypatch):
-    monkeypatch.setattr(command, "_PROGRESS_SECONDS", -1)
-    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
-    assert ("3 images read" in limits("zstd.fatbin")[1]) == is_terminal
+def test_long_work_shows_progress(limits, eager_progress):
+    assert "reading zstd.fatbin: 0 images" in limits("zstd.fatbin")[1]

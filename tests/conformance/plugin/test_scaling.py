@@ -252,7 +252,7 @@ def test_a_plan_that_cannot_be_read_stops_the_run_with_the_cause(project):
     project.write(
         "conftest.py",
         """
-        from kernelgate._plugin.messages import WorkerMessage
+        from kernelgate._plugin.xdist.messages import WorkerMessage
         WorkerMessage.encode = lambda message: '{"work": {"kernels": 1}}'
         """,
     )

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from xdist import scheduler as xdist
 
-from kernelgate._plugin.messages import ControlGroup, Work
+from kernelgate._plugin.xdist.messages import ControlGroup, Work
 from kernelgate._plugin.xdist.scheduler import KernelScheduler
 from kernelgate._provenance.records import Pin, PinnedContract
 from kernelgate._run.plan import Plan

@@ -18,7 +18,6 @@ from kernelgate import dumps
 from kernelgate._project.settings import InputError
 from kernelgate._ranks.dumps import layout
 from kernelgate._ranks.dumps.reader import Dump
-from kernelgate.receipts import _progress
 
 from support import dump_oracle as o
 from support.commands import command
@@ -203,16 +202,14 @@ def test_help_exits_0():
     assert [command("dumps", *words).status for words in (["-h"], ["--help"], ["agree", "-h"])] == [0, 0, 0]
 
 
-def test_a_pipe_is_read_and_progress_is_shown(tmp_path, monkeypatch):
-    monkeypatch.setattr(_progress, "_FIRST_LINE_SECONDS", 0)
-    monkeypatch.setattr(_progress, "_SECONDS_BETWEEN_LINES", 0)
+def test_a_pipe_is_read_and_progress_is_shown(tmp_path, eager_progress):
     reader, writer = os.pipe()
     os.write(writer, bytes(SMALL))
     os.close(writer)
     (tmp_path / "a").write_bytes(bytes(SMALL))
     said = command("dumps", "repeat", tmp_path / "a", f"/dev/fd/{reader}")
     os.close(reader)
-    assert (said.status, "kernelgate: comparing: " in said.err) == (0, True)
+    assert (said.status, " comparing: " in said.err) == (0, True)
 
 
 def test_a_label_cannot_pose_as_a_verdict(tmp_path):
