@@ -90,8 +90,7 @@ def cases(input_set: InputSet, shape: Shape, rng: np.random.Generator, *, from_s
     """
     op = input_set.op
     starts = {dim: 0 if from_start else int(rng.integers(input_set.shape[dim])) for dim in op.batch_dims}
-    launches = max((math.ceil(input_set.shape[dim] / shape[dim]) for dim in op.batch_dims), default=1)
-    for launch in range(launches):
+    for launch in range(case_count(op, input_set.shape, shape)):
         indices = {}
         for dim in (*op.batch_dims, *op.table_dims):
             unique, size = input_set.shape[dim], shape[dim]
@@ -104,6 +103,11 @@ def cases(input_set: InputSet, shape: Shape, rng: np.random.Generator, *, from_s
             if dim in op.table_dims:
                 indices[dim][_evenly_spaced(unique, size)] = np.arange(unique)
         yield Case(input_set, shape, indices)
+
+
+def case_count(op: Reference, of_input_set: Shape, shape: Shape) -> int:
+    """Return how many cases at `shape` it takes to hold an input set."""
+    return max((math.ceil(of_input_set[dim] / shape[dim]) for dim in op.batch_dims), default=1)
 
 
 def _evenly_spaced(count: int, size: int) -> Array:

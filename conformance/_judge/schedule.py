@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from kernelgate._declare.kernel import Kernel
-from kernelgate._inputs.cases import Case, cases
+from kernelgate._inputs.cases import Case, case_count, cases
 from kernelgate._inputs.input_sets import InputSet, InputSpec, generator, plan_specs
 from kernelgate._inputs.pattern_sets import PatternSet
 from kernelgate._judge import prefetch
@@ -93,25 +93,29 @@ def schedule(
         input_sets: Iterator[InputSet] = (spec.generate(kernel, seed) for spec in specs)
     else:
         input_sets = prefetch.shared().input_sets(kernel, specs, seed, error_bounds)
+    total = sum(
+        min(most, case_count(kernel.op, step.spec.shape, shape)) for step in steps for shape, most in step.launches
+    )
     begun: dict[_Step, list[Iterator[Case]]] = {}
+    done = 0
 
-    def begin(step: _Step, done: int) -> list[Iterator[Case]]:
-        status = Status(f"input set {done + 1} of {len(steps)}", done / len(steps))
-        if step not in begun:
-            where = kernel.describe(step.launches[0][0])
-            report(status._replace(text=f"{status.text}, computing the reference at {where}"))
-            begun[step] = step.cases(next(input_sets), seed)
-        report(status)
-        return begun.pop(step)
+    def begin(step: _Step) -> list[Iterator[Case]]:
+        report(Status(f"case {done + 1} of {total}, computing the reference", done / total))
+        return step.cases(next(input_sets), seed)
 
-    for step in opening:
-        begun[step] = begin(step, 0)
-        for (shape, _), at_shape in zip(step.launches, begun[step], strict=True):
-            if shape in kernel.served:
-                yield next(at_shape)
-    for done, step in enumerate(steps):
-        for at_shape in begin(step, done):
-            yield from at_shape
+    def in_order() -> Iterator[Case]:
+        for step in opening:
+            begun[step] = begin(step)
+            for (shape, _), at_shape in zip(step.launches, begun[step], strict=True):
+                if shape in kernel.served:
+                    yield next(at_shape)
+        for step in steps:
+            yield from itertools.chain.from_iterable(begun.pop(step, None) or begin(step))
+
+    for case in in_order():
+        report(Status(f"case {done + 1} of {total}", done / total))
+        done += 1
+        yield case
 
 
 def one_case(kernel: Kernel, shape: Shape, pattern_set: PatternSet, seed: int) -> Case:

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import numpy as np
@@ -21,6 +22,7 @@ from kernelgate._judge.request import Request, Targets
 from kernelgate._project.chips import served_chips
 from kernelgate._project.policy import policy_in_tree
 from kernelgate._project.settings import find_project
+from kernelgate.receipts._render.status_lines import Row, _Terminal
 from kernelgate.references._errors import DeclarationError
 from kernelgate.runners._chips.table import built_in
 
@@ -437,6 +439,8 @@ def chips(page):
 def running(page):
     line = re.sub("<.*?>", ".+", re.escape(page.take("text", "SUMMARY").strip()))
     assert re.search(line, command("show", ROOT / "docs/receipts/cuda.json").out)
+    row = Row("rmsnorm gate3-cuda: all shapes, case 410 of 600, launching at rows=512 n=5120", 8, 410 / 600)
+    page.shows("━", f"contract_norm.py ..\n{_Terminal(SimpleNamespace(encoding='utf-8'))._line(row, '')}")
 
 
 @walk("scaling.md")

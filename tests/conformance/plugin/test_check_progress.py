@@ -19,10 +19,10 @@ def test_a_failing_check_names_each_thing_that_it_does(project, monkeypatch):
     said = "\n".join(each.text for each in seen)
     for doing in (
         r"compiling sum\.cl",
-        r"^input set 1 of \d+, computing the reference at rows=",
-        r"^input set 2 of \d+, launching at rows=\d+ n=\d+$",
+        r"^case 1 of \d+, computing the reference$",
+        r"^case (\d+) of \1, launching at rows=\d+ n=\d+",
         r"^explaining what is wrong, shrinking, launching at ",
-        r"^trying declarations, gate 3 with domain=.*, all shapes, input set ",
+        r"^trying declarations, gate 3 with domain=.*, all shapes, case ",
     ):
         assert re.search(doing, said, re.MULTILINE), doing
     assert any(0.5 < (each.share or 0) < 1 for each in seen)
