@@ -110,7 +110,7 @@ def schedule(
                 if shape in kernel.served:
                     yield next(at_shape)
         for step in steps:
-            yield from itertools.chain.from_iterable(begun.pop(step, None) or begin(step))
+            yield from itertools.chain.from_iterable(begun.pop(step) if step in begun else begin(step))
 
     for case in in_order():
         report(Status(f"case {done + 1} of {total}", done / total))
