@@ -24,6 +24,9 @@ _MOST_SINGLE_TRAITS = 6
 # Further findings at extreme values are only named.
 _MOST_EXTREME_FINDINGS = 6
 _MOST_NAMED_KINDS = 12
+# The wrong outputs that gate 4 wants before it looks for a cause, and how often it samples again for them.
+_WANTED_WRONG = 24
+_MOST_FURTHER_ROUNDS = 8
 
 
 @dataclass(frozen=True)
@@ -105,14 +108,25 @@ class Diagnosis:
         # Sums take longest to simulate, and a known finding would pay for that in every run.
         with_sums = self._names_reasons or not self._reasons <= context.known_reasons
         for shape in self._telling_shapes():
-            samples = self._evidence.samples(shape, self._output)
-            hypotheses = Hypotheses(context.kernel.op, self._output, samples, context.error_bounds)
+            hypotheses = self._hypotheses_at(shape)
             # One cause mostly spoils all the outputs, and each search for it evaluates them all.
             if found := (self._is_first or self._names_reasons) and hypotheses.matches(with_sums=with_sums):
                 # Everyday values cannot tell f16 from TF32, for one, and the other witnesses may.
                 best = max(found, key=lambda each: sum(self._covers(each, witness) for witness in witnesses))
                 return replace(best, evidence=f"at {context.kernel.describe(shape)}, {best.evidence}")
         return None
+
+    def _hypotheses_at(self, shape: Shape) -> Hypotheses:
+        """Sample a shape. Where a cause would change the reason, go on until enough is wrong to name one."""
+        context, output = self._context, self._output
+        hypotheses = Hypotheses(context.kernel.op, output, self._evidence.samples(shape, output), context.error_bounds)
+        is_slight = any(each.is_everyday and not each.way.is_gross for each in self._witnesses)
+        if not (self._names_reasons and is_slight) or hypotheses.wrong >= _WANTED_WRONG:
+            return hypotheses
+        # A long sum into 16 bits leaves few outputs with one right value, so a narrow accumulator spoils few.
+        rounds = min(_WANTED_WRONG // max(hypotheses.wrong, 1), _MOST_FURTHER_ROUNDS)
+        samples = self._evidence.more_samples(shape, output, rounds)
+        return Hypotheses(context.kernel.op, output, samples, context.error_bounds)
 
     def _try_single_traits(self, witnesses: Sequence[Witness]) -> None:
         """Launch again what failed only with several traits, with one at a time, to find which is to blame."""

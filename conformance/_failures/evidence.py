@@ -26,6 +26,7 @@ class Evidence:
         #: What these launches showed.
         self.witnesses = Witnesses(context)
         self._samples: dict[str, dict[str, list[Sample]]] = {}
+        self._rounds = 0
 
     def samples(self, shape: Shape, output: str) -> list[Sample]:
         """Sample an output on gate 3's plain values and on gate 4's, since only some of those tell a sum's bits."""
@@ -40,6 +41,16 @@ class Evidence:
                 cases = schedule(kernel, [shape], sets, Effort(budget, budget), context.seed)
                 self._judge(cases, Conditions(), self._samples[where])
         return self._samples[where][output]
+
+    def more_samples(self, shape: Shape, output: str, rounds: int) -> list[Sample]:
+        """Return an output's samples, with so many more rounds of gate 4's values."""
+        context, kernel, samples = self._context, self._context.kernel, self.samples(shape, output)
+        effort = Effort(_SUMS_BUDGET, _SUMS_BUDGET)
+        for _ in range(rounds):
+            self._rounds += 1
+            cases = schedule(kernel, [shape], pattern_sets.sums(kernel), effort, context.seed + self._rounds)
+            self._judge(cases, Conditions(), self._samples[kernel.describe(shape)])
+        return samples
 
     def retry(self, witness: Witness, kept: tuple[str, Trait] | None = None) -> None:
         """Launch a witness's case again with everyday values in place of the others, but for a `kept` trait."""

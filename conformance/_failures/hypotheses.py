@@ -73,13 +73,17 @@ class Hypotheses:
         self._samples = [sample for sample in samples if op.work(sample.shape) <= MOST_WORK]
         self._error_bounds = error_bounds
 
+    @property
+    def wrong(self) -> int:
+        """How many of the samples' outputs lie outside their intervals."""
+        return sum(self._wrong_counts.values())
+
     def matches(self, *, with_sums: bool) -> list[Hypothesis]:
         """List the hypotheses that explain the samples, if enough are wrong for that to mean something.
 
         Faults in sums are so many that only the samples of many launches tell them apart, so `with_sums` asks for them.
         """
-        wrong = sum(self._wrong_counts.values())
-        if wrong * self._op.outputs[self._output].format.precision < _CONVINCING_BITS:
+        if self.wrong * self._op.outputs[self._output].format.precision < _CONVINCING_BITS:
             return []
         # Most candidates fail on the first sample, if that is the one with the most wrong outputs.
         samples = sorted(self._samples, key=lambda sample: -self._wrong_counts[sample])

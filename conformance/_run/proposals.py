@@ -1,11 +1,14 @@
 """Choose the tightest change of a declaration under which no counterexample is wrong any more."""
 
+import decimal
 import itertools
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from kernelgate._declare import arguments
 from kernelgate._declare.kernel import Domain, Kernel, NamedCall
@@ -238,13 +241,18 @@ def _as_declared(domain: Domain, format: Format) -> str | Domain:
     """Return a domain as a user would write it."""
     if domain == (format.lowest, format.largest):
         return "finite"
-    # Three digits of the largest value, which are rounded up since a domain's ends are rounded inward.
-    step = 10.0 ** (math.floor(math.log10(format.largest)) - 2)
-    largest = format.largest if format.largest < 2**24 else float(f"{math.ceil(format.largest / step) * step:.3g}")
-    low, high = (
-        math.copysign(largest, end) if format.is_float and abs(end) == format.largest else end for end in domain
-    )
-    return low, high
+    if not format.is_float:
+        return domain
+    return _shortest(domain[0], decimal.ROUND_FLOOR, format), _shortest(domain[1], decimal.ROUND_CEILING, format)
+
+
+def _shortest(end: float, outward: str, format: Format) -> float:
+    """Return the fewest digits, from three, that give a domain's end when they are rounded inward."""
+    if math.isinf(end) or abs(math.frexp(end)[0]) == 0.5 or (end == int(end) and abs(end) < 2**24):
+        return end
+    room = math.inf if abs(end) == format.largest else float(format.spacing(np.array(end)))
+    shortened = (float(decimal.Context(digits, outward).create_decimal(end)) for digits in range(3, 18))
+    return next((each for each in shortened if abs(each - end) < room), end)
 
 
 def _spelled(value: Any) -> str:

@@ -2,13 +2,17 @@
 
 import re
 
+import numpy as np
 import pytest
 
 from kernelgate._catalog import REASONS
 from kernelgate._failures.explain import _ordinal
+from kernelgate._judge.request import Request
 from kernelgate._run.outcomes import _SEVERITIES
+from kernelgate._run.proposals import _as_declared
 from kernelgate.references._formats import F16, F32
 
+from support.projects import checker
 from support.sources import lines
 
 pytest.importorskip("torch")
@@ -97,6 +101,12 @@ class TestCauses:
         result = check(project, subject, launcher, 4)
         assert (result["reasons"], severities(result)) == (["narrow-sum"], ["inexact"])
         assert words in lines(result)
+
+    def test_a_long_sum_into_16_bits_is_named_though_few_outputs_show_it(self, project):
+        subject = ('ref.linear(dtype="bf16"{})', {"m": 1, "n": 128, "k": 4096})
+        kernel = declare(project, subject, "lambda a, b: blocks(a.float(), b.float()).bfloat16()")
+        result = checker().check(kernel, Request("gate4", "cpu", is_control=True)).result
+        assert [finding.reason for finding in result.findings] == ["narrow-sum"]
 
     def test_hoppers_fp8_unit_is_named(self, project):
         pytest.importorskip("mmasim")
@@ -215,3 +225,9 @@ class TestDeclarations:
         assert not any("declaration" in finding for finding in result["findings"])
         assert "tried, and not enough: domain=" in lines(result)
         assert "gate 3 still fails" in lines(result)
+
+
+def test_an_advised_domain_keeps_the_digits_that_were_typed():
+    assert _as_declared((float(F32.round(np.array(0.1))), 2.9999998026736597e38), F32) == (0.1, 3e38)
+    assert _as_declared((F32.lowest, 2.0**60), F32) == (-3.41e38, 2**60)
+    assert _as_declared((F16.lowest, 1.0009765625), F16) == (-65504, 1.001)

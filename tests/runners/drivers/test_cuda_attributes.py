@@ -131,17 +131,22 @@ class TestOnAGpu:
             except KernelFaultError:
                 is_launched = False
             gpu.synchronize()
-            return {is_allowed, is_launched, not fit(geometry, found[name], chip).broken}
+            assert is_allowed == is_launched, geometry
+            return is_launched, not fit(geometry, found[name], chip).broken
 
         for over in (0, 1):
             assert [
                 verdicts("empty", 4 + over, cluster=(2, 1, 1)),
                 verdicts("paired", 4 + over),
                 verdicts("paired", 4, cluster=(2 + 2 * over, 1, 1)),
-                verdicts("empty", 16 + over, cluster=(16 + over, 1, 1), allows_large_cluster=True),
                 verdicts("empty", 2 * cores + over, 1024, is_cooperative=True),
                 verdicts("empty", 2 * cores + over, 32, 100_000, is_cooperative=True),
-            ] == [{not over}] * 6
+            ] == [(not over, not over)] * 5
+        # NVIDIA promises 16. A card may take more, up to the multiprocessors in one of its groups.
+        large = {
+            size: verdicts("empty", size, cluster=(size, 1, 1), allows_large_cluster=True) for size in (16, 17, 19)
+        }
+        assert (large[16], large[17][1], large[19]) == ((True, True), False, (False, False))
 
     def test_the_example_passes_with_every_control(self, project):
         shutil.copytree(EXAMPLE, project.path, dirs_exist_ok=True)
