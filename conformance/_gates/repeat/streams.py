@@ -49,8 +49,7 @@ def check_streams(context: CheckContext) -> str:
 
 def _stopped(context: CheckContext, case: Case, error: Refused | KernelFaultError) -> str:
     if isinstance(error, KernelFaultError) and error.reason == "not-capturable":
-        # A kernel may read its inputs on the host. The failed capture leaves the stream in doubt, though.
-        context.device_lost = True
+        # A kernel may read its inputs on the host.
         return f"a side stream; it cannot be captured into a CUDA graph ({error})"
     context.note(error, case.shape)
     return ""

@@ -3,7 +3,10 @@
 In both, the operands hold zeros until the moment when a launch on the right stream would read them.
 """
 
-from collections.abc import Callable, Mapping
+import contextlib
+import ctypes
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -33,7 +36,7 @@ def through_graph(launcher: Launcher, arguments: Mapping[str, Any]) -> Any:
     launcher({**arguments, "scratch": lambda nbytes: _remember(scratch, arguments["scratch"](nbytes))})
     graph, same_scratch = torch.cuda.CUDAGraph(), iter(scratch)
     try:
-        with torch.cuda.graph(graph):
+        with _capturing(graph):
             returned = launcher({**arguments, "scratch": lambda nbytes: next(same_scratch)})
     except RuntimeError as error:
         raise KernelFaultError("not-capturable", str(error.__context__ or error).partition("\n")[0]) from None
@@ -42,6 +45,36 @@ def through_graph(launcher: Launcher, arguments: Mapping[str, Any]) -> Any:
     graph.replay()
     torch.cuda.synchronize()
     return returned
+
+
+@contextlib.contextmanager
+def _capturing(graph: Any) -> Iterator[None]:
+    """Capture as `torch.cuda.graph` does, but leave PyTorch whole if that fails: this may be the user's process."""
+    stream = torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream), warnings.catch_warnings():
+        # A graph that is empty gives wrong outputs, which says more than PyTorch's warning.
+        warnings.simplefilter("ignore")
+        graph.capture_begin()
+        try:
+            yield
+        finally:
+            _end_capture(graph, stream)
+
+
+def _end_capture(graph: Any, stream: Any) -> None:
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        # PyTorch stopped halfway, and its allocator and random numbers would wait for the end of this capture for
+        # ever. Ending an empty one lets it finish.
+        ctypes.CDLL("libcuda.so.1").cuStreamBeginCapture_v2(ctypes.c_void_p(stream.cuda_stream), 0)
+        with contextlib.suppress(RuntimeError):
+            graph.capture_end()
+        # The runtime keeps its last error for the next launch to report.
+        with contextlib.suppress(RuntimeError):
+            torch.ones(1, device=stream.device)
+        raise
 
 
 def _remember(tensors: list[Any], tensor: Any) -> Any:

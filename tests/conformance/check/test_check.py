@@ -214,3 +214,18 @@ def test_a_scan_gets_decays_near_1_however_few_inputs_it_can_afford(monkeypatch)
     monkeypatch.setattr(input_sets, "STEP_WORK", 1 << 20)
     cases = schedule(kernel, kernel.served, pattern_sets.weak_decays(kernel), gate._EVERY_PATTERN, 7)
     assert any((case.values()["a"] > 4).all() for case in cases)
+
+
+@pytest.mark.parametrize("wait", [lambda y: y.sum().item(), lambda y: torch.cuda.synchronize()], ids=["item", "sync"])
+def test_a_kernel_that_cannot_be_captured_leaves_pytorch_whole(cuda, wait):
+    def waiting(x):
+        wait(x)
+        return x + x
+
+    stream, kernel = torch.cuda.current_stream(), declared(waiting, lambda x: x + x, torch.ones(2, 4, device="cuda"))
+    for _ in range(2):
+        assert "cannot be captured" in checker().check(kernel, Request("gate2", "cuda")).result.detail
+    assert torch.cuda.current_stream() == stream
+    assert torch.randn(8, device="cuda").isfinite().all()
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        torch.ones(1, device="cuda")
