@@ -1,4 +1,4 @@
-"""Liger's and flash-linear-attention's Triton kernels, each in one `kg.check` against its project's own reference.
+"""Triton kernels of Liger, flash-linear-attention and Triton's tutorial, each in one `kg.check` against its reference.
 
 Run it as `pytest benchmarks/real/check_torch.py`. Liger's references are PyTorch's layers and those of Llama.
 """
@@ -8,7 +8,7 @@ import functools
 import pytest
 import torch
 from torch.nn import functional
-from triton_setup import DEVICE, load
+from triton_setup import DEVICE, load, tutorial
 
 import kernelgate as kg
 
@@ -100,3 +100,23 @@ def test_hgrn():
     hgrn, naive = load("fla.ops.hgrn"), load("fla.ops.hgrn.naive")
     x, g = drawn(1, 136, 4, dtype=torch.float32, has_gradient=False), -torch.rand(1, 136, 4, device=DEVICE)
     kg.check(hgrn.chunk_hgrn, naive.naive_recurrent_hgrn, x, g, domain={"g": (-20, 0)})
+
+
+@pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
+@pytest.mark.parametrize("has_gradient", [False, True], ids=["forward", "backward"])
+def test_tutorial_attention(has_gradient, causal):
+    attention = tutorial("06-fused-attention.py").attention
+
+    def plain(q, k, v):
+        scores = q @ k.mT * 0.5
+        if causal:
+            scores[:, :, torch.ones(scores.shape[-2:], device=q.device).tril() == 0] = -torch.inf
+        return scores.float().softmax(-1).half() @ v
+
+    def fused(q, k, v):
+        return attention(q, k, v, causal, 0.5, False)
+
+    # The backward pass scales k, and rounds it to f16 again: see faults/tutorial_rounds_scaled_keys.py.
+    options = {"matmul": "f16"} if has_gradient else {}
+    q, k, v = (drawn(1, 2, 128, 64, dtype=torch.float16, has_gradient=has_gradient) for _ in range(3))
+    kg.check(fused, plain, q, k, v, **options)

@@ -43,7 +43,17 @@ def sglang_layer(path):
         stand_in = sys.modules.setdefault(name, types.ModuleType(name))
         stand_in.is_cuda, stand_in.is_hip, stand_in.fused_topk = torch.cuda.is_available, lambda: False, None
     file = Path(importlib.util.find_spec("sglang").origin).parent / "srt/layers" / path
-    spec = importlib.util.spec_from_file_location(f"sglang_{file.stem}", file)
+    return _run_file(f"sglang_{file.stem}", file)
+
+
+@functools.cache
+def tutorial(name):
+    """Load one of Triton's tutorials, from the checkout that TRITON_DIR names."""
+    return _run_file("tutorial_" + name[:2], Path(os.environ["TRITON_DIR"], "python/tutorials", name))
+
+
+def _run_file(name, file):
+    spec = importlib.util.spec_from_file_location(name, file)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

@@ -158,6 +158,9 @@ def named_results(returned: object, names: Sequence[str] = (), inputs: Collectio
 
 def name_of(function: object) -> str:
     inner = function.func if isinstance(function, functools.partial) else function
+    # Every autograd Function is called through a method named apply.
+    if isinstance(owner := getattr(inner, "__self__", None), type):
+        inner = owner
     return str(getattr(inner, "__name__", type(inner).__name__)).strip("<>")
 
 
