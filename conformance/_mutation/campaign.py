@@ -112,7 +112,7 @@ def _was_reached(with_trap: Trial) -> bool | None:
     """Tell whether a launch met a trap. A compiler that refuses it, or dies of it, leaves that open."""
     if with_trap.kill is None:
         return None if with_trap.gaps else False
-    return True if with_trap.kill.shape else None
+    return True if with_trap.fate is Fate.KILLED else None
 
 
 def _require_pass(subject: Subject) -> None:

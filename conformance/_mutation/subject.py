@@ -18,6 +18,8 @@ Ask = Callable[[Kernel, Request], CheckReply]
 # Those that kill the most come first.
 _GATE_ORDER = (LIMITS_GATE, "gate3", "gate2", "gate1", "gate4")
 _LEAST_TIMEOUT = 2.0
+# Where loops are bounded, a timeout is mostly a busy machine's. It must come again with so many times as long.
+_PATIENCE = 4
 
 
 class Fate(StrEnum):
@@ -85,14 +87,20 @@ class Subject:
     def ask(self, ask: Ask, request: Request, files: Files, redeclared: Mapping[str, Any] | None = None) -> CheckReply:
         # No right launch takes longer than a whole check did.
         timeout = max(_LEAST_TIMEOUT, *(row.seconds or 0.0 for row in self.checks.values()))
-        mutation = Mutation(files, redeclared or {}, timeout)
-        return ask(self.kernel, replace(request, is_control=True, targets=Targets(), mutation=mutation))
+        for seconds in (timeout, timeout * _PATIENCE) if self.bounds_loops else (timeout,):
+            mutation = Mutation(files, redeclared or {}, seconds)
+            reply = ask(self.kernel, replace(request, is_control=True, targets=Targets(), mutation=mutation))
+            if not any(finding.reason == "timeout" for finding in reply.result.findings):
+                break
+        return reply
 
     def trial(self, ask: Ask, files: Files, original_code: Sequence[str] = ()) -> Trial:
         """Build a mutation, and unless it has the original's code, run the checks until one fails."""
         trial, selected = Trial(), {each.gate for each in self.requests}
         for request in self.builds:
             reply = self.ask(ask, request, files)
+            if reply.died_at_work:
+                return Trial(Fate.INVALID, Kill(request.gate, reply.result.findings[0]))
             kill = self._kill(request, reply, trial)
             if kill and (kill.finding.reason == "compile-error" or LIMITS_GATE in selected):
                 return _ended_by(kill)
@@ -121,11 +129,12 @@ class Subject:
         """Return a check's first finding that is not known. A check that could not judge is noted as a gap."""
         result, known = reply.result, self.kernel.known_reasons(request.gate, self.backend)
         finding = next((each for each in result.findings if each.reason not in known), None)
-        if finding is not None and not reply.is_own_failure:
+        if finding is not None and not (reply.is_own_failure or reply.died_at_work):
             return Kill(request.gate, finding)
         was_judged = request in self.checks and self.checks[request].outcome not in INCONCLUSIVE
         if finding is not None:
-            trial.gaps.append(f"{request.gate} broke off: {finding.summary}: {finding.log.strip().splitlines()[-1]}")
+            why = ": ".join([finding.summary, *finding.log.strip().splitlines()[-1:]])
+            trial.gaps.append(f"{request.gate} broke off: {why}")
         elif was_judged and (outcomes := {result.outcome, *result.outputs.values()}.intersection(INCONCLUSIVE)):
             trial.gaps.append(f"{request.gate} is {min(outcomes)} for it: {result.detail.partition(';')[0]}")
         return None

@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from kernelgate.runners._sources.comments import LITERAL
 from kernelgate.runners._sources.includes import uncommented_lines
 
-_LITERAL = re.compile(r"""R"(\w*)\(.*?\)\1"|(?<!\w)'(?:\\.|[^'\\\n])+'|"(?:[^"\\\n]|\\.)*\"""", re.DOTALL)
 _TOKEN = re.compile(r"(\w+)\s*\(|[(){};]")
 _NAMESPACE = re.compile(r"\bnamespace\b\s*([\w:]*)[^=]*$")
 _LINKAGE = re.compile(r'\bextern\s*""\s*$')
@@ -38,7 +38,7 @@ class DeclaredFunction:
 def functions_in(text: str) -> tuple[DeclaredFunction, ...]:
     """List the functions that a file declares outside classes and other functions."""
     lines = (line for line in uncommented_lines(text) if not line.lstrip().startswith("#"))
-    return tuple(_scan(_LITERAL.sub('""', "\n".join(lines))))
+    return tuple(_scan(LITERAL.sub('""', "\n".join(lines))))
 
 
 def _scan(code: str) -> Iterator[DeclaredFunction]:

@@ -2,6 +2,8 @@
 
 import re
 
+from kernelgate.runners._sources.comments import uncommented
+
 _DIRECTIVE = re.compile(
     r"(?:^|\*/)[ \t]*(?:#|%:)[ \t]*(?:include_next|include|import|embed)\b(.*)"
     # Libraries wrap __has_include in macros with similar names.
@@ -9,8 +11,6 @@ _DIRECTIVE = re.compile(
     re.MULTILINE,
 )
 _NAME = re.compile(r'\s*["<]([^">\n]+)[">]')
-_LITERAL = r"""R"(\w*)\(.*?\)\2"|'\\?"'|"(?:[^"\\\n]|\\.)*"|<[\w./+-]*>"""
-_COMMENT = re.compile(rf"({_LITERAL})|/\*.*?\*/|//[^\n]*", re.DOTALL)
 # The definition of such a wrapper. The scan follows its uses, so its parameter hides no file.
 _WRAPPER = re.compile(r"^[ \t]*#[ \t]*define[ \t]+\w*(?:has|HAS)_(?i:include_next|include|embed)\(.*", re.MULTILINE)
 
@@ -41,11 +41,6 @@ def macro_operands(code: str) -> list[str]:
 def uncommented_lines(text: str) -> list[str]:
     """Split text into lines as a preprocessor does."""
     return uncommented(_spliced(text)).split("\n")
-
-
-def uncommented(text: str) -> str:
-    """Replace each C comment with a space."""
-    return _COMMENT.sub(lambda match: match[1] or " ", text)
 
 
 def _spliced(text: str) -> str:

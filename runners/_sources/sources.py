@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kernelgate.runners._errors import KernelFaultError
-from kernelgate.runners._sources.includes import has_macro_include, include_operands, plain_name, uncommented
+from kernelgate.runners._sources.comments import uncommented
+from kernelgate.runners._sources.includes import has_macro_include, include_operands, plain_name
 from kernelgate.runners._sources.options import Options, ProjectFlags, options_in
 from kernelgate.runners._sources.text import decode_text
 

@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from kernelgate._mutation.mutants import Files, Splice, spliced
+from kernelgate.runners._sources.comments import COMMENT_OR_LITERAL
 from kernelgate.runners._sources.syntax import blank
 
-_COMMENT_OR_LITERAL = re.compile(
-    rb"""R"(\w*)\(.*?\)\1"|(?<!\w)'(?:\\.|[^'\\\n])+'|"(?:[^"\\\n]|\\.)*"|/\*.*?\*/|//(?:\\\n|[^\n])*""", re.DOTALL
-)
+_COMMENT_OR_LITERAL = re.compile(COMMENT_OR_LITERAL.pattern.encode(), re.DOTALL)
 _DIRECTIVE = re.compile(rb"^[ \t]*#[ \t]*(\w*)(?:\\\n|.)*", re.MULTILINE)
 _OPENING = (b"if", b"ifdef", b"ifndef")
 _SWITCHING = (b"elif", b"elifdef", b"elifndef", b"else")
@@ -69,7 +68,7 @@ class Branches:
 
 def _without_comment(match: re.Match[bytes]) -> bytes:
     # A line end within a comment does not end a directive.
-    return b" " * len(match[0]) if match[0].startswith(b"/") else match[0]
+    return match["kept"] or b" " * len(match[0])
 
 
 def _spans(code: bytes) -> list[tuple[int, int]]:

@@ -20,7 +20,7 @@ def failure(reason):
     return GateResult.failure(Finding(reason, "it is wrong", log="the log"))
 
 
-OWN_FAILURE = failure("crash")
+OWN_FAILURE, COMPILER_DIES = failure("crash"), failure("crash")
 
 
 def subject_of(project, gates=("gate3", "gate5"), outcome=Outcome.PASS, **declared):
@@ -35,7 +35,8 @@ def subject_of(project, gates=("gate3", "gate5"), outcome=Outcome.PASS, **declar
 def answering(results, code="new"):
     def ask(kernel, request):
         result = results.get(request.gate, PASS)
-        return CheckReply(result, is_own_failure=result is OWN_FAILURE, behaviour=Behaviour(code=code))
+        causes = dict(is_own_failure=result is OWN_FAILURE, died_at_work=result is COMPILER_DIES)
+        return CheckReply(result, behaviour=Behaviour(code=code), **causes)
 
     return ask
 
@@ -55,6 +56,8 @@ class InThisThread:
         ({"gate3": failure("wrong-value")}, Fate.KILLED, False),
         ({"gate3": failure("timeout")}, Fate.KILLED, False),
         ({"gate5": failure("threads")}, Fate.KILLED, False),
+        ({"gate5": COMPILER_DIES}, Fate.INVALID, False),
+        ({"gate3": COMPILER_DIES}, Fate.SURVIVED, True),
         ({"gate5": failure("compile-error")}, Fate.INVALID, False),
         ({"gate3": failure("compile-error")}, Fate.INVALID, False),
         ({"gate3": failure("nan-dropped")}, Fate.SURVIVED, False),
@@ -101,3 +104,13 @@ def test_each_limit_of_a_declaration_is_lifted_in_turn(project):
         'dims={"n": kg.dim(tile=16)}',
         "a larger served shape",
     ]
+
+
+@pytest.mark.parametrize(("needed", "fate"), [(5, Fate.SURVIVED), (50, Fate.KILLED)])
+def test_where_loops_are_bounded_one_slow_launch_is_no_kill(project, needed, fate):
+    def ask(kernel, request):
+        return CheckReply(failure("timeout") if request.mutation.timeout < needed else PASS)
+
+    subject = subject_of(project)
+    subject.bounds_loops = True
+    assert subject.trial(ask, ()).fate is fate
