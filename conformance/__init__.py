@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from kernelgate._declare.api import kernel
     from kernelgate._declare.collective import collective
     from kernelgate._declare.options import Refused, dim, known, local, plant
+    from kernelgate._declare.tensor import tensor
     from kernelgate._declare.tensor_map import tensor_map
     from kernelgate._declare.todo import todo
     from kernelgate._declare.valid import valid
@@ -27,6 +28,7 @@ __all__ = [
     "local",
     "op",
     "plant",
+    "tensor",
     "tensor_map",
     "todo",
     "valid",
@@ -35,6 +37,7 @@ __all__ = [
 _HOMES = {
     "check": "kernelgate._check.api",
     "collective": "kernelgate._declare.collective",
+    "tensor": "kernelgate._declare.tensor",
     "tensor_map": "kernelgate._declare.tensor_map",
     "todo": "kernelgate._declare.todo",
     "valid": "kernelgate._declare.valid",

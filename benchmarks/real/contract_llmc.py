@@ -46,3 +46,22 @@ CLASSIFIER = {"source": PROJECTS["llmc"] / "llmc/fused_classifier.cuh", **BUILD}
 def softmax_loss(lib, logits, target, loss, rows, n, stream):
     lib.cudaMemsetAsync(loss, 0, 4 * rows, stream)
     lib["fused_classifier<floatX, false>"](logits, loss, 1, target, 1, rows, n, n, None, stream)
+
+
+@kg.op(x="heads t keys", before="heads t keys", out={"y": "heads t keys"}, sizes={"keys": lambda t: t})
+def causal_softmax(f, x, before, scale):
+    """Above the diagonal, the output keeps what it held."""
+    visible = f.position("keys") <= f.position("t")
+    return f.where(visible, f.softmax(f.where(visible, scale * x, -f.inf), "keys"), before)
+
+
+ATTENTION = {"source": PROJECTS["llmc"] / "llmc/attention.cuh", **BUILD, "dims": {"t": kg.dim(step=4)}}
+ATTENTION["options"] = [*BUILD["options"], f"-include {PROJECTS['llmc'] / 'llmc/matmul.cuh'}"]
+
+
+@kg.kernel(
+    causal_softmax(dtype="bf16", scale=0.125), inplace={"y": "before"}, served=[{"heads": 2, "t": 256}], **ATTENTION
+)
+def attention_softmax(image, x, y, heads, t, scale):
+    # Its only host function is the whole of attention, with two products by cuBLAS. A warp takes a row.
+    image.softmax_forward_kernel5[-(-heads * t // 8), 256](y, scale, x, heads, t)

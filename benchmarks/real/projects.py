@@ -93,7 +93,16 @@ PROJECTS = {
     "tensorfold": Folder(
         "TENSORFOLD_DIR", "ashhart/TensorFold at 2cbb3322", {"zig/kernels/xpu/qmv4.cl": "bdb524ff5b4bbf80"}
     ),
-    "llmc": Folder("LLMC_DIR", "karpathy/llm.c at f1e2ace6", {"llmc/layernorm.cuh": "fa66e3ef08b1b03a"}),
+    "llmc": Folder(
+        "LLMC_DIR",
+        "karpathy/llm.c at f1e2ace6",
+        {"llmc/layernorm.cuh": "fa66e3ef08b1b03a", "llmc/attention.cuh": "d86bcbfaa91d46c3"},
+    ),
+    "vllm": Folder(
+        "VLLM_DIR",
+        "vLLM 0.11.0's source release",
+        {"csrc/layernorm_kernels.cu": "fb3b6102d6c0efdf", "csrc/activation_kernels.cu": "ba96abce691ac833"},
+    ),
     "flashinfer": Folder(
         "FLASHINFER_DIR",
         "flashinfer-ai/flashinfer at fb28d724",

@@ -10,6 +10,7 @@ from kernelgate._project.compile_commands import flags_of
 from kernelgate._project.settings import InputError
 from kernelgate.references._errors import DeclarationError
 from kernelgate.runners._registry import CUDA, HOST_CODE
+from kernelgate.runners._sources.options import without_pytorch
 
 
 def with_project_flags(builds: Mapping[str, Build], base: Path) -> dict[str, Build]:
@@ -50,4 +51,6 @@ def _with_flags(build: Build, backend: str, base: Path) -> Build:
     if build.runner is CUDA:
         for path, flags in project.items():
             project[path] = replace(flags, options=tuple(each for each in flags.options if each != "-rdc=true"))
-    return replace(build, project=project)
+        return replace(build, project=project)
+    project = {path: replace(flags, options=without_pytorch(flags.options, base)) for path, flags in project.items()}
+    return replace(build, project=project, options=without_pytorch(build.options, base))

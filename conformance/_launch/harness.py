@@ -379,6 +379,16 @@ def _overlay(name: str, extents: tuple[int, ...], dtype: np.dtype[Any], under: P
     return dense
 
 
+def by_output(returned: object, wanted: Sequence[str]) -> dict[str, Any]:
+    """Return what a launcher gave back for each output that it does not name. Raises `KernelFaultError`."""
+    # A subclass of dict could compute an entry when it is read.
+    named = dict(dict.items(returned)) if isinstance(returned, dict) else dict.fromkeys(wanted[:1], returned)
+    if missing := [name for name in wanted if named.get(name) is None]:
+        how = "return it" if len(wanted) == 1 else f"return a dict of {', '.join(wanted)}"
+        raise KernelFaultError("bad-output", f"the launcher must name {missing[0]} and fill it, or {how}")
+    return {name: named[name] for name in wanted}
+
+
 @contextlib.contextmanager
 def user_code() -> Iterator[None]:
     """Turn an exception in a launcher, `pack` or `setup` into a fault that says where it arose."""

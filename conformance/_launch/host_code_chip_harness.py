@@ -25,7 +25,7 @@ from kernelgate.runners._host_code.recording import Permissions, Recorder, Recor
 from kernelgate.runners._images.records import Usage
 from kernelgate.runners._images.symbols import name_of
 from kernelgate.runners._libraries import gpu_code
-from kernelgate.runners._libraries.loading import Library, load
+from kernelgate.runners._libraries.loading import Library
 from kernelgate.runners._sources.sources import Source
 
 # Each operand gets an address of its own, since host code may ask whether two are one.
@@ -67,6 +67,8 @@ class HostCodeChipHarness(ChipHarness):
 
     def trace(self, shape: Shape) -> list[Traced]:
         launches = self._build.with_all_names(functools.partial(super().trace, shape), self._start_again)
+        if self._build.extension and self._build.extension.has_left_work_to_pytorch and not launches:
+            self.why_no_launches = "PyTorch makes them all"
         if self._permissions.refused:
             self._require_fallback(shape, launches)
         return launches
@@ -135,7 +137,7 @@ class HostCodeChipHarness(ChipHarness):
             self._heartbeat.working(f"loading {self._sources[0].path.name}"),
             self._recording_into(self.setup_launches),
         ):
-            self._library = load(built.path)
+            self._library = self._build.load(0, is_recorded=True)
         for path in (*self._library.linked[1:], *built.inputs):
             if ".so" in path.suffixes and gpu_code.backend_of(path) != "cpu":
                 raise UnavailableError(f"{path.name} is built already, so its launches show only on a device")
@@ -156,7 +158,7 @@ class HostCodeChipHarness(ChipHarness):
             ctypes.CFUNCTYPE(None)(self._library.address("kernelgate_clear_error"))()
         failure = None
         try:
-            with hook.listening(recorder), modes:
+            with hook.listening(recorder), modes, self._build.running():
                 yield
         except (Refused, KernelFaultError) as error:
             failure = error

@@ -2,27 +2,30 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from kernelgate._declare.kernel import Kernel
-from kernelgate._launch.harness import Conditions, Harness, KernelNames, LaunchResult
+from kernelgate._launch.harness import Conditions, Harness, KernelNames, LaunchResult, by_output
 from kernelgate._launch.heartbeat import Heartbeat
 from kernelgate._launch.image_harness import source_digests
 from kernelgate._launch.library_harness import LibraryHarness
 from kernelgate.references._protocol import Shape
 from kernelgate.runners._api.host_code import HostLaunch, LibraryDevice
 from kernelgate.runners._compilers.cache import default_folder
-from kernelgate.runners._errors import KernelFaultError
+from kernelgate.runners._errors import KernelFaultError, UnavailableError
 from kernelgate.runners._host_code import building, hook
 from kernelgate.runners._host_code.building import BuiltLibrary, NotBuiltError
-from kernelgate.runners._libraries.calls import Lib
+from kernelgate.runners._libraries.calls import HostFunction, Lib
 from kernelgate.runners._libraries.dependencies import is_platform
-from kernelgate.runners._libraries.loading import Library
-from kernelgate.runners._libraries.lookup import Callee
+from kernelgate.runners._libraries.loading import Library, load
 from kernelgate.runners._memory.gathered import Input
+from kernelgate.runners._memory.guarded import NAN
 from kernelgate.runners._sources.sources import Source, file_sha256
+
+if TYPE_CHECKING:
+    from kernelgate.runners._drivers.torch.extension import Extension
 
 _Result = TypeVar("_Result")
 
@@ -39,26 +42,52 @@ class HostBuild:
         #: Those that it has asked `lib` for.
         self.called: set[str] = set()
         self.built: BuiltLibrary | None = None
+        #: What calls the functions that have tensors, once a library that links PyTorch is loaded.
+        self.extension: Extension | None = None
 
     def library(self, recorded_for: object = None) -> BuiltLibrary:
         """Build the library, unless that is done."""
         if self.built is None:
-            cache, units = default_folder(), []
+            cache, units, self.extension = default_folder(), [], None
             for source, names in building.names_by_source(self.sources, self._unforeseen):
                 with self._heartbeat.working(f"compiling {source.path.name} for {self._target or 'the CPU'}"):
                     units.append(building.compile_unit(source, names, self._target, cache))
             with self._heartbeat.working(f"linking {self.sources[0].path.name}"):
                 self.built = building.link_units(units, self._target, cache, recorded_for)
+            if self.built.pytorch:
+                with self._heartbeat.working("importing PyTorch"):
+                    _import_pytorch()
         return self.built
+
+    def load(self, ordinal: int | None, *, is_recorded: bool = False) -> Library:
+        """Load the library that was built, for a GPU by its number or for the CPU."""
+        built = self.built
+        assert built is not None
+        if built.pytorch is None:
+            return load(built.path)
+        from kernelgate.runners._drivers.torch.extension import Extension
+
+        library = load(built.path, built.pytorch.libraries(with_cuda=True))
+        self.extension = Extension(library, ordinal, is_recorded=is_recorded)
+        return library
+
+    def running(self, poison_word: int = 0, stream: int = 0) -> contextlib.AbstractContextManager[None]:
+        """Prepare PyTorch for a launcher or a `setup`, if the library links it."""
+        return self.extension.running(poison_word, stream) if self.extension else contextlib.nullcontext()
 
     def lib(self, library: Library) -> Lib:
         """Make what the launcher gets as `lib`."""
         built = self.built
         assert built is not None
 
-        def find(name: str) -> Sequence[Callee]:
+        def find(name: str) -> Callable[..., Any]:
             self.called.add(name)
-            return built.find(library, name)
+            with_tensors, has_others = built.tensor_functions(library, name)
+            plain = HostFunction(name, built.find(library, name)) if has_others or not with_tensors else None
+            if plain is not None and not with_tensors:
+                return plain
+            assert self.extension is not None
+            return self.extension.function(name, with_tensors, plain)
 
         return Lib(find)
 
@@ -126,10 +155,37 @@ class HostCodeHarness(LibraryHarness):
         return {"compilers": sorted({unit.built.compiler.version for unit in units})} if units else {}
 
     def _file(self) -> Path:
-        return self._build.library().path
+        built = self._build.library()
+        if built.pytorch and self.device.has_launches:
+            from kernelgate.runners._drivers.torch.extension import require_cuda
+
+            require_cuda(built.units[0].built.compiler.version)
+        return built.path
+
+    def _load(self, file: Path) -> Library:
+        return self._build.load(self.device.ordinal)
 
     def _lib(self) -> Lib:
         return self._build.lib(self.library)
+
+    @contextlib.contextmanager
+    def _own_state(self) -> Iterator[None]:
+        with super()._own_state(), self._build.running(NAN.word, self.device.stream if self._names_stream else 0):
+            yield
+
+    def _call_launcher(self, arguments: Mapping[str, Any], conditions: Conditions) -> None:
+        # Otherwise the default stream is current, so that work which always goes there fails in one check alone.
+        is_on_ours = self._names_stream or conditions.stream is not None
+        with self._build.running(conditions.poison.word, self.device.stream if is_on_ours else 0):
+            returned = self._launcher(arguments)
+            if (extension := self._build.extension) is None or not extension.is_used:
+                return
+            if self.device.has_launches:
+                self.stream_modes = ("stream",)
+            unnamed = [name for name in self.kernel.output_buffers if not self._launcher.wants(name)]
+            wanted = [name for name in unnamed if name not in self.kernel.inplace]
+            for name, tensor in by_output(returned, wanted).items():
+                extension.store(name, tensor, arguments[name])
 
     @contextlib.contextmanager
     def _running_host_code(self, *, is_tracing: bool = False) -> Iterator[None]:
@@ -144,6 +200,13 @@ class HostCodeHarness(LibraryHarness):
         self._library = None
         self._tried_flush.clear()
         forget_setup(self)
+
+
+def _import_pytorch() -> None:
+    try:
+        import kernelgate.runners._drivers.torch.extension  # noqa: F401
+    except (ImportError, OSError) as error:
+        raise UnavailableError(f"PyTorch does not load: {error}") from None
 
 
 def forget_setup(harness: Harness) -> None:

@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from kernelgate._declare.kernel import Kernel
 from kernelgate._declare.packing import output_arrays, packed_inputs
 from kernelgate._launch.buffers import Layout
@@ -22,7 +24,7 @@ from kernelgate.receipts._format.math_flags import fast_math_flags
 from kernelgate.receipts._text import abridged
 from kernelgate.references._protocol import Shape
 from kernelgate.runners._api import tensor_maps
-from kernelgate.runners._api.device import Function, Image, ImageDevice, Pointer, Traced
+from kernelgate.runners._api.device import Function, Image, ImageDevice, Traced
 from kernelgate.runners._api.limits import require_fit, with_room
 from kernelgate.runners._compilers.cache import default_folder
 from kernelgate.runners._errors import KernelFaultError
@@ -80,9 +82,13 @@ class ImageHarness(Harness):
                 name: replace(self._operand(None, layout), offset=self._traced_offset(name))
                 for name, layout in layouts.items()
             }
-            scratch = (Pointer(None, self._traced_offset(f"scratch #{number}")) for number in itertools.count(1))
+            offsets = (self._traced_offset(f"scratch #{number}") for number in itertools.count(1))
+
+            def scratch(nbytes: int) -> Any:
+                return replace(self._operand(None, Layout.of((nbytes,), np.dtype(np.uint8))), offset=next(offsets))
+
             with self._tracing_tensor_maps():
-                self._launcher({**packed, **common, **operands, "scratch": lambda nbytes: next(scratch)})
+                self._launcher({**packed, **common, **operands, "scratch": scratch})
         return launches
 
     @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """The harness for `library=`, whose launcher calls the host functions of a built library."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -21,8 +20,8 @@ from kernelgate.runners._api.host_code import HostActivity, HostLaunch, LibraryD
 from kernelgate.runners._api.limits import limit_faults
 from kernelgate.runners._errors import DeviceLostError, KernelFaultError, StaleProcessError
 from kernelgate.runners._images.symbols import name_of
-from kernelgate.runners._libraries import gpu_code, lookup
-from kernelgate.runners._libraries.calls import Lib
+from kernelgate.runners._libraries import gpu_code
+from kernelgate.runners._libraries.calls import Lib, lib_of
 from kernelgate.runners._libraries.loading import Library, load
 from kernelgate.runners._memory.gathered import Input
 from kernelgate.runners._memory.guarded import NAN
@@ -43,9 +42,10 @@ class LibraryHarness(Harness):
         self._path = build.paths[0]
         self.uses_fast_math = bool(fast_math_flags(build.all_options))
         functions = filter(None, (kernel.launcher, kernel.setup))
+        self._names_stream = any(NamedCall(function, kernel.op).wants("stream") for function in functions)
         if not device.has_launches:
             self.why_no_launches = "code on the CPU makes no launches"
-        elif any(NamedCall(function, kernel.op).wants("stream") for function in functions):
+        elif self._names_stream:
             self.stream_modes = ("stream",)
         self._library: Library | None = None
         #: The launches of the latest call, and those of `setup`.
@@ -67,7 +67,7 @@ class LibraryHarness(Harness):
         if self._library is None:
             file = self._file()
             with self._heartbeat.working(f"loading {self._path.name}"), self.device.watching(self._blame) as activity:
-                self._library = load(file)
+                self._library = self._load(file)
             self._library.has_asked_about_device |= activity.asked_about_device
         return self._library
 
@@ -157,8 +157,11 @@ class LibraryHarness(Harness):
         """Return the library's file."""
         return self._path
 
+    def _load(self, file: Path) -> Library:
+        return load(file)
+
     def _lib(self) -> Lib:
-        return Lib(functools.partial(lookup.find, self.library))
+        return lib_of(self.library)
 
     def _prepare(self) -> dict[str, Any]:
         return {"lib": self._lib(), "stream": self.device.stream, "device": self.device.info}
@@ -174,7 +177,7 @@ class LibraryHarness(Harness):
 
     def _call(self, arguments: Mapping[str, Any], shape: Shape, conditions: Conditions) -> dict[str, Stored]:
         if conditions.stream is not None:
-            self._call_on_late_stream(arguments)
+            self._call_on_late_stream(arguments, conditions)
             return {}
         self._scratch_sizes = []
 
@@ -187,8 +190,11 @@ class LibraryHarness(Harness):
 
         self._get_ready(conditions)
         with self._running_host_code(is_tracing=self._is_tracing), user_code():
-            self._launcher({**arguments, "scratch": scratch})
+            self._call_launcher({**arguments, "scratch": scratch}, conditions)
         return {}
+
+    def _call_launcher(self, arguments: Mapping[str, Any], conditions: Conditions) -> None:
+        self._launcher(arguments)
 
     def _get_ready(self, conditions: Conditions) -> None:
         """Wait until the buffers are filled, since `stream` would not, and then poison shared memory."""
@@ -196,10 +202,10 @@ class LibraryHarness(Harness):
         if self.device.has_launches:
             # An idle GPU turns to another process and clears the poison. Prevent that where a gate looks for it.
             is_looked_for = conditions.shared is not None or conditions.poison is not NAN
-            self.device.queue_next_poison(on_own_stream=bool(self.stream_modes), is_held=is_looked_for)
+            self.device.queue_next_poison(on_own_stream=self._names_stream, is_held=is_looked_for)
             self._poison_shared(conditions, self.device.limits.shared_bytes)
 
-    def _call_on_late_stream(self, arguments: Mapping[str, Any]) -> None:
+    def _call_on_late_stream(self, arguments: Mapping[str, Any], conditions: Conditions) -> None:
         """Call the launcher while its buffers hold zeros for all but the work on `stream`."""
         # Allocating waits for the device, which would end the pause. So allocate now what the last call asked for.
         ready: list[Pointer] = [arguments["scratch"](nbytes) for nbytes in self._scratch_sizes]
@@ -214,7 +220,7 @@ class LibraryHarness(Harness):
 
         self.device.synchronize()
         with self._running_host_code(), self.device.only_on_stream(blocks), user_code():
-            self._launcher({**arguments, "scratch": scratch})
+            self._call_launcher({**arguments, "scratch": scratch}, conditions)
 
     @contextlib.contextmanager
     def _running_host_code(self, *, is_tracing: bool = False) -> Iterator[None]:

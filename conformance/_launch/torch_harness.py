@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from kernelgate._declare.kernel import Kernel
 from kernelgate._launch.buffers import Layout, row_count
-from kernelgate._launch.harness import Conditions, Harness, user_code
+from kernelgate._launch.harness import Conditions, Harness, by_output, user_code
 from kernelgate._launch.heartbeat import Heartbeat
 from kernelgate._launch.outputs import Stored, StoredRows
 from kernelgate.receipts._format.digest import sha256_of
@@ -19,7 +19,7 @@ from kernelgate.runners._drivers.torch import loaded_code, profiler, streams, te
 from kernelgate.runners._drivers.torch.compiled import Compilations
 from kernelgate.runners._drivers.torch.device import TorchDevice
 from kernelgate.runners._drivers.torch.switches import Switches
-from kernelgate.runners._errors import KernelFaultError, StaleProcessError
+from kernelgate.runners._errors import StaleProcessError
 
 # What PyTorch's own allocators promise on the CPU.
 _ALIGNMENT = 64
@@ -143,11 +143,7 @@ class TorchHarness(Harness):
                 returned = self.device.call(lambda: self._launch(arguments, conditions))
         finally:
             self._require_unspoilt_process()
-        # A subclass of dict could compute an entry when it is read.
-        named = dict(dict.items(returned)) if isinstance(returned, dict) else dict.fromkeys(wanted[:1], returned)
-        if missing := [name for name in wanted if named.get(name) is None]:
-            how = "return it" if len(wanted) == 1 else f"return a dict of {', '.join(wanted)}"
-            raise KernelFaultError("bad-output", f"the launcher must name {missing[0]} and fill it, or {how}")
+        named = by_output(returned, wanted)
         stored = {name: self._returned(name, named[name], shape) for name in wanted}
         if conditions.holds_returned:
             # We write to our own buffers ourselves. PyTorch too returns an input where an op has nothing to do.

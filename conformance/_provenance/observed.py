@@ -137,7 +137,8 @@ class Observer:
         for path in (*products, *own - tracked(self._top, own)):
             self._remember(path)
         framework = {declared.framework} if isinstance(declared, Kernel) and declared.framework else set()
-        self._imported |= framework
+        # Only a source that is built against PyTorch loads this module.
+        self._imported |= framework | ({"torch"} if "kernelgate.runners._drivers.torch.extension" in modules else set())
         others = {name: file for name, file in modules.items() if file not in self._copies}
         self._found.packages = called_versions(others, self._imported, self._installed_files - self._copies)
         return unknown

@@ -41,6 +41,8 @@ class LibraryDevice(Device):
     #: What a launcher gets as `stream`.
     stream = Address(0)
     has_launches = False
+    #: The GPU's number among CUDA's devices.
+    ordinal: int | None = None
 
     @contextlib.contextmanager
     def watching(self, on_refusal: Callable[[KernelFaultError], None]) -> Iterator[HostActivity]:

@@ -12,9 +12,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernelgate.runners._compilers import toolchain
+from kernelgate.runners._compilers import pytorch, toolchain
 from kernelgate.runners._compilers.cache import Compiled, cached_by, entry_path, locked
 from kernelgate.runners._compilers.errors import CompileError
+from kernelgate.runners._compilers.pytorch import PyTorch
 from kernelgate.runners._compilers.toolchain import Compiler
 from kernelgate.runners._compilers.tools import run_tool
 from kernelgate.runners._errors import KernelFaultError, UnavailableError
@@ -41,6 +42,8 @@ class ObjectFile:
     data: bytes
     compiler: Compiler
     rejected: dict[str, str]
+    #: The PyTorch that it was built against, if it needs one.
+    pytorch: PyTorch | None = None
 
 
 def compile_object(
@@ -51,13 +54,27 @@ def compile_object(
     `prelude` and `additions` are code that follows the source. The source learns which headers were read.
     Raises `CompileError`, or `UnavailableError` if no compiler here can build it.
     """
+    try:
+        return _compile_against(None, source, target, cache, prelude, additions)
+    except CompileError as error:
+        # Only the compiler can tell whether an #if lets such a header in, and it stops there at once.
+        if not any(name in error.log for name in pytorch.headers_named_by(source)):
+            raise
+    return _compile_against(pytorch.installed(), source, target, cache, prelude, additions)
+
+
+def _compile_against(
+    torch: PyTorch | None, source: Source, target: str | None, cache: Path, prelude: str, additions: Sequence[str]
+) -> ObjectFile:
     source.learn_environment(toolchain.VARIABLES)
     is_c = source.path.suffix == ".c"
     host = toolchain.host_compiler(is_c=is_c, preferred="" if target else source.compiler)
     compiler = toolchain.nvcc(source.compiler) if target else host
-    command = [compiler.program, *_options(source, target)]
+    options = _options(source, target)
+    first = torch.options(options, for_nvcc=bool(target), has_project=bool(source.project)) if torch else []
+    command = [compiler.program, *first, *options]
     processor = _processor() if any("native" in word for word in command) else platform.machine()
-    wheels = toolchain.wheel_folders(compiler) if target else []
+    wheels = [*(torch.include_folders if torch else ()), *(toolchain.wheel_folders(compiler) if target else ())]
     # As for NVRTC, headers may lie in these folders. Here they come last, so that none hides one of the system's.
     nearby = [source.path.parent, *([source.current_folder] if source.finds_other_headers else [])]
     last = [*([] if source.project else nearby), *wheels]
@@ -94,7 +111,7 @@ def compile_object(
     ]
     own = [path for path in map(Path, record["read"]) if path != source.path and not _is_tools(path, tools)]
     source.learn(listed_headers=tuple(sorted(own)))
-    return ObjectFile(data, compiler, record["rejected"])
+    return ObjectFile(data, compiler, record["rejected"], torch)
 
 
 def link_options(source: Source) -> list[str]:

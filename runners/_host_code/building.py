@@ -6,9 +6,11 @@ import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from kernelgate.runners._compilers.errors import CompileError
 from kernelgate.runners._compilers.objects import ObjectFile, compile_object
+from kernelgate.runners._compilers.pytorch import PyTorch
 from kernelgate.runners._errors import KernelFaultError, UnavailableError
 from kernelgate.runners._host_code import pointers
 from kernelgate.runners._host_code.linking import link
@@ -55,6 +57,13 @@ class _Pointed:
     declaration: str
 
 
+class TensorFunction(NamedTuple):
+    """The addresses of a function that takes or returns tensors, and of the code that calls it for Python."""
+
+    address: int
+    caller: int
+
+
 @dataclass(frozen=True)
 class BuiltLibrary:
     """A library that we have built. `inputs` are the other libraries and objects that were linked."""
@@ -68,14 +77,24 @@ class BuiltLibrary:
         """The SHA-256 of each object, by its source's name."""
         return {unit.source.path.name: hashlib.sha256(unit.built.data).hexdigest() for unit in self.units}
 
+    @property
+    def pytorch(self) -> PyTorch | None:
+        """The PyTorch that it links, if any."""
+        return next(filter(None, (unit.built.pytorch for unit in self.units)), None)
+
+    def tensor_functions(self, library: Library, name: str) -> tuple[list[TensorFunction], bool]:
+        """Return the overloads of a name that have tensors, and whether it has others, which `find` returns."""
+        unit = self._unit_with(name)
+        found = [(_held(library, each.variable), _caller(library, unit, each)) for each in unit.accepted(name)]
+        return [TensorFunction(*each) for each in found if each[1]], not all(caller for _, caller in found)
+
     def find(self, library: Library, name: str) -> Sequence[Callee]:
         """Return the overloads of a name in this library, once it is loaded. Raises `KernelFaultError` for none."""
-        unit = next((each for each in self.units if name in each.tried), None)
-        if unit is None:
-            raise NotBuiltError(name)
+        unit = self._unit_with(name)
         found: dict[tuple[str, int], _Pointed] = {}
-        for pointer in sorted(unit.accepted(name), key=lambda each: not each.is_direct):
-            address = ctypes.c_void_p.from_address(library.address(pointer.variable)).value or 0
+        plain = [each for each in unit.accepted(name) if not _caller(library, unit, each)]
+        for pointer in sorted(plain, key=lambda each: not each.is_direct):
+            address = _held(library, pointer.variable)
             if pointed := dwarf.through_pointer(self.path, pointer.variable):
                 prototype, types = pointed
                 declaration = f"{pointer.function}({types})"
@@ -89,6 +108,21 @@ class BuiltLibrary:
             return lookup.find(library, name)
         except KernelFaultError:
             raise _not_callable(unit, name) from None
+
+    def _unit_with(self, name: str) -> Unit:
+        unit = next((each for each in self.units if name in each.tried), None)
+        if unit is None:
+            raise NotBuiltError(name)
+        return unit
+
+
+def _held(library: Library, variable: str) -> int:
+    """Read an exported pointer."""
+    return ctypes.c_void_p.from_address(library.address(variable)).value or 0
+
+
+def _caller(library: Library, unit: Unit, pointer: Pointer) -> int:
+    return _held(library, pointer.tensor_caller) if unit.built.pytorch else 0
 
 
 def compile_unit(source: Source, names: Iterable[str], target: str | None, cache: Path) -> Unit:

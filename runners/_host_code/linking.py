@@ -16,6 +16,7 @@ from kernelgate.runners._compilers import toolchain
 from kernelgate.runners._compilers.cache import Compiled, cached_by
 from kernelgate.runners._compilers.errors import CompileError
 from kernelgate.runners._compilers.objects import ObjectFile, architecture_options, link_options
+from kernelgate.runners._compilers.pytorch import PyTorch
 from kernelgate.runners._compilers.tools import run_tool
 from kernelgate.runners._host_code.support import compile_support
 from kernelgate.runners._images.elf import Elf
@@ -28,6 +29,8 @@ from kernelgate.runners._sources.sources import Source, file_sha256
 # As GNU's linkers, lld and mold word it.
 _UNDEFINED = re.compile(r"undefined (?:reference to [`']|(?:hidden )?symbol: )([\w.$]+)")
 _CUDA_CALL = re.compile(r"(__)?cuda[A-Z].*|cu[A-Z].*|(cublas|cudnn|cufft|curand|cusolver|cusparse|nccl|nvrtc)[A-Z].*")
+# The interpreter defines these, and no library that could be linked.
+_PYTHONS = re.compile(r"_?Py[A-Z_]\w*")
 _RELOCATABLE = re.compile(r"--?(rdc|relocatable-device-code)=true")
 _PER_THREAD = re.compile(r"_pt(sz|ds)$")
 _CUDA_LIBRARY = re.compile(r"lib(cuda|cudart|cudart_static|nvrtc)\.(so|a).*")
@@ -69,9 +72,12 @@ def link(
         own = [word for word in own if not has_vendor_kernels(Path(_file_name(word)))]
     folders = [(base / word[2:]).resolve() for word in own if word.startswith("-L")]
     inputs = list(_named_files(own, folders, base))
-    rpaths = dict.fromkeys([*folders, *(path.parent for path in inputs if ".so" in path.suffixes)])
+    torch = next(filter(None, (each.pytorch for each in objects)), None)
+    torch_files = torch.libraries(with_cuda=target is not None and not is_recorded) if torch else []
+    own += map(str, torch_files)
+    rpaths = dict.fromkeys([*folders, *(path.parent for path in (*inputs, *torch_files) if ".so" in path.suffixes)])
     # A function of the source's own must win over one of that name in the process, such as libm's y1.
-    linker = ["--no-undefined", "--no-demangle", "-Bsymbolic", *(f"-rpath={folder}" for folder in rpaths)]
+    linker = ["--no-demangle", "-Bsymbolic", *(f"-rpath={folder}" for folder in rpaths)]
     own = [str(base / word) if not word.startswith("-") else word for word in own]
     parts = [_weakened(each.data) for each in objects]
     if target is None:
@@ -82,13 +88,15 @@ def link(
         if any(map(_RELOCATABLE.fullmatch, _words(sources))):
             parts.append(_device_linked([*nvcc, *architecture_options(sources[0], target)], parts, name, cache))
         if is_recorded:
-            parts.append(_recording_runtime(objects[0].compiler, cache))
+            parts += [_recording_pytorch(torch, objects[0].compiler, cache)] if torch else []
+            parts.append(_stand_in("recording_runtime.cpp", objects[0].compiler, cache))
         elif driver := loaded_as("libcuda.so.1"):
             own.append(f"-Xlinker=--as-needed,{driver}")
     options = [re.sub(r"^(-Wl,|-Xlinker=)", passing, word) for word in own] + [passing + each for each in linker]
 
     def build() -> Compiled:
         missing: list[str] = []
+        checks = [f"{passing}--no-undefined"]
         with tempfile.TemporaryDirectory(prefix="kernelgate-") as folder:
             while True:
                 stubs, aliases = _stubs(missing, parts[-1] if is_recorded else None, cache)
@@ -98,6 +106,7 @@ def link(
                 words = [
                     *map(str, files),
                     *options,
+                    *checks,
                     *(passing + each for each in aliases),
                     "-lm",
                     "-o",
@@ -106,12 +115,13 @@ def link(
                 status, log = run_tool([*command, *words], base, is_whole=True)
                 if not status:
                     return Path(folder, "out").read_bytes(), None
-                if not (new := set(_UNDEFINED.findall(log)).difference(missing)):
+                if not checks or not (new := set(_UNDEFINED.findall(log)).difference(missing)):
                     raise CompileError(name, log.replace(f"{folder}/", "")[:_MOST_LOG_CHARACTERS])
-                missing += sorted(new)
+                ours = sorted(each for each in new if not (torch and _PYTHONS.fullmatch(each)))
+                missing, checks = [*missing, *ours], checks if ours else []
 
     digests = [*(hashlib.sha256(data).hexdigest() for data in parts), *map(file_sha256, inputs)]
-    key = ("library", _MISSING, command, options, digests, os.environ.get("LIBRARY_PATH"))
+    key = ("library", _MISSING, command, options, digests, torch, os.environ.get("LIBRARY_PATH"))
     return Linked(cached_by(cache, key, build)[0], inputs)
 
 
@@ -173,10 +183,16 @@ def _named_files(options: Sequence[str], folders: Sequence[Path], base: Path) ->
             yield from (path.parent.resolve() / path.name for path in paths if os.path.isfile(path))
 
 
-def _recording_runtime(nvcc: toolchain.Compiler, cache: Path) -> bytes:
-    text = Path(__file__).with_name("recording_runtime.cpp").read_text()
+def _stand_in(name: str, nvcc: toolchain.Compiler, cache: Path, *options: str, depends_on: object = None) -> bytes:
+    text = Path(__file__).with_name(name).read_text()
+    options += ("-x", "c++", "-c", "-fvisibility=hidden")
     folders = [f"-I{folder}" for folder in toolchain.toolkit_folders(nvcc, "include")]
-    return compile_support(text, cache, "-x", "c++", "-c", "-fvisibility=hidden", *folders, depends_on=nvcc)
+    return compile_support(text, cache, *options, *folders, depends_on=(nvcc, depends_on))
+
+
+def _recording_pytorch(torch: PyTorch, nvcc: toolchain.Compiler, cache: Path) -> bytes:
+    options = [*torch.options([], for_nvcc=False, has_project=False), *(f"-I{each}" for each in torch.include_folders)]
+    return _stand_in("recording_pytorch.cpp", nvcc, cache, *options, depends_on=torch)
 
 
 def _stubs(missing: Sequence[str], runtime: bytes | None, cache: Path) -> tuple[list[bytes], list[str]]:

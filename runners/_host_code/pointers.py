@@ -7,6 +7,7 @@ import hashlib
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from kernelgate.runners._compilers.signatures import unclashing
 from kernelgate.runners._images.symbols import unqualified_name
@@ -37,7 +38,7 @@ struct $shortened<$Call, $R, $Left, $types<$Kept...>, $Next, $Rest...> {
 template <class $Call, int $Left, class $R, class... $A>
 typename $shortened<$Call, $R, $Left, $types<>, $A...>::$type $without($R (*)($A...));
 }
-""")
+""") + unclashing(Path(__file__).with_name("tensor_calls.h").read_text())
 
 _OVERLOAD = unclashing("kernelgate_names::$overload<void({parameters})>::$of(&{function})")
 _CALL = unclashing(
@@ -57,6 +58,11 @@ class Pointer:
     function: str
     #: Whether it leads to the function itself, and not to a call that leaves out default arguments.
     is_direct: bool = True
+
+    @property
+    def tensor_caller(self) -> str:
+        """The variable that leads to a caller for Python, if the function takes or returns PyTorch's tensors."""
+        return _tensor_caller(self.variable)
 
 
 def home_of(name: str, sources: Sequence[Source]) -> Source:
@@ -144,12 +150,17 @@ def _pointer(source: Source, namespaces: tuple[str, ...], function: str, address
     """Define a pointer within its function's namespace, where the names of the parameters' types are known."""
     variable = _variable(source, (namespaces, address))
     opening = "".join(f"namespace {each} {{ " for each in namespaces)
-    code = f'{opening}{helper} extern "C" {{ {_EXPORTED} auto {variable} = {address}; }}{" }" * len(namespaces)}'
+    defined = f"{_EXPORTED} auto {variable} = {address}; KERNELGATE_TENSOR_CALL({_tensor_caller(variable)}, {variable})"
+    code = f'{opening}{helper} extern "C" {{ {defined} }}{" }" * len(namespaces)}'
     return Pointer(variable, code, "::".join((*namespaces, function)), is_direct=not helper)
 
 
 def _variable(source: Source, what: object) -> str:
     return PREFIX + hashlib.sha256(repr((source.path.name, what)).encode()).hexdigest()[:16]
+
+
+def _tensor_caller(variable: str) -> str:
+    return variable.replace(PREFIX, "kernelgate_caller_")
 
 
 def _plain(name: str) -> str:

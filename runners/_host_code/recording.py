@@ -21,6 +21,8 @@ _INVALID_VALUE = 1
 _CONSTANT_BYTES = 1 << 16
 # The memory of a usual card, by compute capability. No rule of gate 5 depends on it.
 _GIBIBYTES = {75: 16, 80: 80, 86: 48, 89: 48, 90: 80, 100: 180, 120: 32, 121: 128}
+# The namespaces c10::cuda and at::cuda, whose libraries a stand-in does not link.
+_PYTORCH_CUDA = re.compile(r"_Z(T[VI])?NK?(3c10|2at)4cuda")
 # What cudaGetDeviceProperties leaves at 0, and may steer a launch.
 _UNTOLD_PROPERTY = re.compile(
     r"(?:\.|->)\s*(l2CacheSize|persistingL2CacheMaxSize|accessPolicyMaxWindowSize|memoryBusWidth|(?:memoryC|c)lockRate"
@@ -85,6 +87,8 @@ class Recorder:
             self.blame(fault)
 
     def _on_missing(self, symbol: str, values: None) -> None:
+        if _PYTORCH_CUDA.match(symbol):
+            self._on_unanswered(name_of(symbol), values)
         self._blame(KernelFaultError("compile-error", why_missing(symbol)))
 
     def _on_unanswered(self, call: str, values: None) -> None:

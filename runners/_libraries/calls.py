@@ -14,7 +14,8 @@ import numpy as np
 from kernelgate.runners._api.device import Address
 from kernelgate.runners._errors import KernelFaultError
 from kernelgate.runners._libraries import values
-from kernelgate.runners._libraries.lookup import Callee
+from kernelgate.runners._libraries.loading import Library
+from kernelgate.runners._libraries.lookup import Callee, find
 from kernelgate.runners._libraries.prototypes import UNKNOWN
 
 _MOST_LISTED = 12
@@ -24,18 +25,18 @@ class Lib:
     """`lib.NAME(arguments)`, or `lib["NAME"]` for a name that Python cannot spell."""
 
     # Mangled, so that no function's name can hide them.
-    def __init__(self, find: Callable[[str], Sequence[Callee]]) -> None:
+    def __init__(self, find: Callable[[str], Callable[..., Any]]) -> None:
         self.__find = find
-        self.__functions: dict[str, HostFunction] = {}
+        self.__functions: dict[str, Callable[..., Any]] = {}
 
-    def __getattr__(self, name: str) -> "HostFunction":
+    def __getattr__(self, name: str) -> Any:
         if name.startswith("__") and name.endswith("__"):
             raise AttributeError(name)
         return self[name]
 
-    def __getitem__(self, name: str) -> "HostFunction":
+    def __getitem__(self, name: str) -> Any:
         if name not in self.__functions:
-            self.__functions[name] = HostFunction(name, self.__find(name))
+            self.__functions[name] = self.__find(name)
         return self.__functions[name]
 
 
@@ -118,6 +119,11 @@ class HostFunction:
         names = [parameter.name for parameter in prototype.parameters or ()]
         takes = f"{'at least ' if prototype.is_variadic else ''}{len(names)} arguments ({', '.join(names)})"
         return f"{self._name} takes {takes}, but the launcher gave {count}"
+
+
+def lib_of(library: Library) -> Lib:
+    """Offer the functions that a built library exports."""
+    return Lib(lambda name: HostFunction(name, find(library, name)))
 
 
 def _bad_call(message: str) -> KernelFaultError:

@@ -4,7 +4,7 @@ import functools
 import os
 import re
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,6 +36,15 @@ class Dependencies:
     def of_project(self) -> list[Path]:
         return [path.resolve() for path in self.found.values() if not is_platform(path)]
 
+    def without(self, libraries: Iterable[Path]) -> "Dependencies":
+        """Leave out some libraries, and all that they need."""
+        names: set[str] = set()
+        for library in libraries:
+            needed = dependencies_of(library)
+            names.update((library.name, *needed.found, *needed.missing))
+        found = {name: path for name, path in self.found.items() if name not in names}
+        return Dependencies(found, tuple(name for name in self.missing if name not in names))
+
 
 def dependencies_of(library: Path) -> Dependencies:
     """List a library's dependencies, direct or not. None of their code runs."""
@@ -64,8 +73,8 @@ def is_platform(path: Path) -> bool:
 
 
 def has_vendor_kernels(path: Path) -> bool:
-    """Tell whether a library is one like cuBLAS, which chooses its own kernels for each chip."""
-    return bool(_VENDOR.fullmatch(path.name))
+    """Tell whether a library is one like cuBLAS or PyTorch's, which chooses its own kernels for each chip."""
+    return bool(_VENDOR.fullmatch(path.name)) or path.name == "libtorch_cuda.so"
 
 
 @functools.lru_cache(maxsize=64)

@@ -4,7 +4,9 @@ import contextlib
 import ctypes
 import os
 import re
-from collections.abc import Iterable, Iterator
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,8 +30,10 @@ _LOADED: dict[Path, "Library"] = {}
 class Library:
     """A loaded library, with the project's libraries that it has loaded."""
 
-    def __init__(self, path: Path, dependencies: Dependencies) -> None:
+    def __init__(self, path: Path, dependencies: Dependencies, *, calls_python: bool = False) -> None:
         self.path = path
+        #: Where the libraries lie that Python may load on its behalf, and that are not its plug-ins.
+        self._python_folders = _python_folders() if calls_python else []
         #: Where its functions are looked for: itself first.
         self.linked = [path.resolve(), *dependencies.of_project]
         #: The SHA-256 of those and of the libraries that its code has loaded since, by path.
@@ -57,6 +61,7 @@ class Library:
         finally:
             if process.load_count() != count:
                 new = (path for path in _loaded_now()[1] - before if not is_platform(path))
+                new = (path for path in new if not any(map(path.is_relative_to, self._python_folders)))
                 self.digests |= {path: file_sha256(path) for path in new if path not in self.digests}
 
     @property
@@ -65,14 +70,14 @@ class Library:
         return any(file_stamp(path) != stamp for path, stamp in self._stamps.items())
 
 
-def load(path: Path) -> Library:
-    """Load a library, or return it if it is loaded.
+def load(path: Path, packaged: Sequence[Path] = ()) -> Library:
+    """Load a library, or return it if it is loaded. `packaged` are loaded libraries that a package's version pins.
 
     Raises `KernelFaultError` if it does not load, and `StaleProcessError` if only this process is in the way.
     """
     if (library := _LOADED.get(path)) is None:
         try:
-            library = _load_anew(path)
+            library = _load_anew(path, packaged)
         except ImageError as error:
             raise KernelFaultError("compile-error", str(error)) from None
     if library.has_changed:
@@ -83,10 +88,10 @@ def load(path: Path) -> Library:
     return library
 
 
-def _load_anew(path: Path) -> Library:
+def _load_anew(path: Path, packaged: Sequence[Path]) -> Library:
     if why := why_not_for_this_machine(path):
         raise UnavailableError(why)
-    dependencies = dependencies_of(path)
+    dependencies = dependencies_of(path).without(packaged)
     # What the loader does not find may be here already, as libtorch.so is once the declaration has imported torch.
     supplied = {name: file for name in dependencies.missing if (file := process.loaded_as(name))}
     for earlier in _LOADED.values():
@@ -95,8 +100,13 @@ def _load_anew(path: Path) -> Library:
     dependencies = replace(dependencies, found=dependencies.found | supplied)
     for name in dependencies.missing:
         _load_from_cuda_toolkit(name)
-    _LOADED[path] = Library(path, dependencies)
+    _LOADED[path] = Library(path, dependencies, calls_python=bool(packaged))
     return _LOADED[path]
+
+
+def _python_folders() -> list[Path]:
+    packages = [each for each in sys.path if each.endswith("-packages")]
+    return [Path(each).resolve() for each in (sysconfig.get_path("stdlib"), *packages)]
 
 
 def _stands_in(path: Path, replaced: list[Path]) -> StaleProcessError:

@@ -128,6 +128,17 @@ def command_words(options: Iterable[str], base: Path) -> list[str]:
     return [re.sub(r'^-I"(.*)"$', r"-I\1", word) for word in found]
 
 
+def without_pytorch(options: Sequence[str], base: Path) -> tuple[str, ...]:
+    """Leave out the options that only name an include folder of PyTorch's. The installed one's take their place."""
+
+    def is_pytorchs(option: str) -> bool:
+        named = re.fullmatch(r"(?:-I|-isystem)\s*(.+)", option)
+        headers = ("c10/macros/Macros.h", "torch/all.h")
+        return named is not None and any(os.path.isfile(base / named[1] / header) for header in headers)
+
+    return tuple(option for option in options if not is_pytorchs(option))
+
+
 def moved(option: str, root: Path) -> str:
     """Rewrite an -include option of a full path, so that it names that path below `root`."""
     return re.sub(r"(?<!\S)(--?(?:include|imacros|pre-include)[ =]*)(?=/)", lambda match: f"{match[1]}{root}", option)

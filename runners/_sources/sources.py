@@ -183,6 +183,11 @@ class Source:
         return self._scan.spellings
 
     @property
+    def included_names(self) -> set[str]:
+        """The names in the #include directives of the source and its headers."""
+        return self._scan.names
+
+    @property
     def absolute_headers(self) -> list[Path]:
         """The headers that are named by a full path."""
         return [Path(name) for name in self._scan.names if os.path.isabs(name) and os.path.isfile(name)]

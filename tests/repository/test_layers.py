@@ -86,6 +86,8 @@ DRIVER_USERS = {
     "opencl": {"_gates/limits/intel.py"},
     "torch": {
         "_declare/consistency.py",
+        "_declare/tensor.py",
+        "_launch/host_code_harness.py",
         "_launch/torch_harness.py",
         "_run/checker.py",
         "_problems/worker.py",

@@ -115,7 +115,7 @@ class TorchDevice(Device):
             else torch.from_numpy(block.read(-block.before, total_bytes))
         )
         # `data` is no view to autograd or Dynamo, and its version does not count our writes.
-        return storage.view(_torch_dtype(dtype)).as_strided(shape, strides, block.before // size + offset).data
+        return storage.view(torch_dtype(dtype)).as_strided(shape, strides, block.before // size + offset).data
 
     def call(self, launch: Callable[[], Any]) -> Any:
         """Call a launcher and wait for the device. Triton's and the allocator's errors get their own reasons."""
@@ -149,12 +149,7 @@ class TorchDevice(Device):
     def _copied(
         self, name: str, tensor: torch.Tensor, dtype: np.dtype[Any], shape: tuple[int, ...], count: int
     ) -> Rows:
-        if (tensor.dtype, tuple(tensor.shape), tensor.device.type) != (_torch_dtype(dtype), shape, self.handle.type):
-            found = f"{tensor.dtype} {list(tensor.shape)} on {tensor.device.type}"
-            declared = f"{_torch_dtype(dtype)} {list(shape)} on {self.handle.type}"
-            raise KernelFaultError(
-                "bad-output", f"the launcher returns {name} as {found}; it is declared as {declared}"
-            )
+        require_declared(name, tensor, dtype, shape, self.handle)
         with allocating():
             dense = torch.empty(shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor.detach())
         matrix = dense.reshape(-1).view(torch.uint8).view(count, dense.numel() * dtype.itemsize // count)
@@ -172,7 +167,18 @@ class TorchDevice(Device):
         held.clear()
 
 
-def _torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
+def require_declared(
+    name: str, tensor: torch.Tensor, dtype: np.dtype[Any], shape: tuple[int, ...], device: torch.device
+) -> None:
+    """Raise `KernelFaultError` unless a returned tensor has its output's type, shape and kind of device."""
+    if (tensor.dtype, tuple(tensor.shape), tensor.device.type) != (torch_dtype(dtype), shape, device.type):
+        found = f"{tensor.dtype} {list(tensor.shape)} on {tensor.device.type}"
+        declared = f"{torch_dtype(dtype)} {list(shape)} on {device.type}"
+        raise KernelFaultError("bad-output", f"the launcher returns {name} as {found}; it is declared as {declared}")
+
+
+def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
+    """Return PyTorch's type for one of NumPy's. Raises `KernelFaultError` if it has none."""
     found = getattr(torch, dtype.name, None)
     if not isinstance(found, torch.dtype):
         raise KernelFaultError("bad-launch", f"PyTorch has no type for {dtype}; let pack return its bytes")

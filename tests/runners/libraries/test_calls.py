@@ -1,16 +1,14 @@
 """Calling a library's host functions: finding them, typing their arguments, and reading their results."""
 
 import ctypes
-import functools
 
 import numpy as np
 import pytest
 
 from kernelgate.runners._api.device import Address, Placement, Pointer
 from kernelgate.runners._errors import KernelFaultError
-from kernelgate.runners._libraries.calls import Lib
+from kernelgate.runners._libraries.calls import lib_of
 from kernelgate.runners._libraries.loading import load
-from kernelgate.runners._libraries.lookup import find
 from kernelgate.runners._memory.host import HostBlock
 
 from support.libraries import build
@@ -75,7 +73,7 @@ def libs(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("calls"))
     builds = {"mangled": (), "dwarf": ("-g",), "dwarf4": ("-gdwarf-4", "-O2"), "lines": ("-g1",)}
     loaded = {name: load(build(project, f"lib{name}.so", SOURCE, *options)) for name, options in builds.items()}
-    return {name: Lib(functools.partial(find, library)) for name, library in loaded.items()}
+    return {name: lib_of(library) for name, library in loaded.items()}
 
 
 @pytest.fixture(params=["mangled", "dwarf", "dwarf4", "lines"])
