@@ -1,4 +1,4 @@
-"""FlashInfer's norm.cuh as it ships, in bf16, through its own host functions. In this form, it has not met a GPU."""
+"""FlashInfer's norm.cuh as it ships, in bf16, through its own host functions."""
 
 from projects import PROJECTS
 

@@ -1,4 +1,4 @@
-"""ggml's CUDA files as they ship, through their own static host functions. Only gate 5 has run: none has met a GPU."""
+"""ggml's CUDA files as they ship, through their own static host functions."""
 
 import numpy as np
 from formulas import weightless_layer_norm

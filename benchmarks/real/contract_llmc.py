@@ -1,4 +1,4 @@
-"""llm.c's files as they ship, in bf16, through their own host functions. In this form, none has met a GPU."""
+"""llm.c's files as they ship, in bf16, through their own host functions."""
 
 from projects import PROJECTS
 
@@ -40,9 +40,11 @@ def fused_residual(lib, x, residual, w, b, y, h, rows, n, scratch, stream):
 
 
 CLASSIFIER = {"source": PROJECTS["llmc"] / "llmc/fused_classifier.cuh", **BUILD}
+# With fewer logits than its threads read at once, the kernel hangs.
+CLASSIFIER["dims"] = {"n": kg.dim(step=8, min=8192)}
 
 
-@kg.kernel(ref.cross_entropy(dtype="bf16"), served=[{"rows": 8, "n": 50304}], dims={"n": kg.dim(step=8)}, **CLASSIFIER)
+@kg.kernel(ref.cross_entropy(dtype="bf16"), served=[{"rows": 8, "n": 50304}], **CLASSIFIER)
 def softmax_loss(lib, logits, target, loss, rows, n, stream):
     lib.cudaMemsetAsync(loss, 0, 4 * rows, stream)
     lib["fused_classifier<floatX, false>"](logits, loss, 1, target, 1, rows, n, n, None, stream)

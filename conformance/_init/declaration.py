@@ -48,6 +48,8 @@ def _listing(contents: Contents) -> Iterator[str]:
 def _one(contents: Contents, function: Function, name: str, path: str) -> Iterator[str]:
     suggestion = suggest(function)
     names = suggestion.names if suggestion else []
+    if suggestion and function.returns_tensor:
+        names = [each for each in names if each != suggestion.output]
     sizes = ", ".join(f'"{dim}": ...' for dim in (suggestion.dims if suggestion else ("rows", "n")))
     yield "@kg.kernel("
     yield f"    {_todo(f'the op, perhaps {suggestion.call}' if suggestion else 'the op: see `kernelgate ops`')},"
@@ -69,7 +71,7 @@ def _one(contents: Contents, function: Function, name: str, path: str) -> Iterat
         yield f"    groups = {_todo('the number of groups, or a tuple')}"
         yield f"    threads = {_todo('the threads in a group, or a tuple')}"
         callee += "[groups, threads]"
-    yield f"    {callee}("
+    yield f"    {'return ' * function.returns_tensor}{callee}("
     yield from (f"        {each}," for each in arguments)
     yield "    )"
 

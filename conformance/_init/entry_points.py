@@ -14,7 +14,7 @@ from kernelgate.references._define import OpTemplate
 #: More would bury the first one, and `--only` names any other.
 MOST_DECLARED = 12
 # What only C++ can make, and pointers to what is no buffer.
-_CLASS = re.compile(r"Tensor\w*\W+\w|\bstd::(?!u?int|size_t|ptrdiff_t|byte)")
+_CLASS = re.compile(r"Tensor\w*\W+\w|\bstd::(?!u?int|size_t|ptrdiff_t|byte)|context\s*&")
 _STRUCT = re.compile(r"(?:tensor|context)\s*(?:const\s*)?\*")
 _OTHER_NAMES = {"matmul": "linear", "mulmat": "linear", "gemm": "linear", "rotary": "rope", "sumrows": "row_sum"}
 _OTHER_NAMES |= {"siluandmul": "swiglu", "geluandmul": "geglu", "flashattn": "attention", "getrows": "embedding"}
@@ -29,6 +29,8 @@ class Suggestion(NamedTuple):
     #: What a launcher may name: its operands, dimensions and parameters.
     names: list[str]
     dims: list[str]
+    #: Its first output.
+    output: str
 
 
 def entry_points(contents: Contents, only: Sequence[str]) -> list[Function]:
@@ -40,7 +42,7 @@ def entry_points(contents: Contents, only: Sequence[str]) -> list[Function]:
     if only:
         return list(dict.fromkeys(each for name in only for each in _named(name, usable, contents)))
     kernels = [each for each in usable if each.is_kernel]
-    hosts = [each for each in usable if not each.is_kernel and _takes_plain_operands(each)]
+    hosts = [each for each in usable if not each.is_kernel and _takes_operands(each, contents)]
     launching = _leading_to({"<<<", *(each.short_name for each in kernels)}, usable)
     hosts = [each for each in hosts if each in launching] or ([] if kernels else hosts)
     reached = _reached_from(hosts, usable)
@@ -71,7 +73,8 @@ def suggest(function: Function) -> Suggestion | None:
     arguments = ", ".join([f'dtype="{next(types, "f32")}"', *(f"{each}=..." for each in needed)])
     operands = {**template._inputs, **template._outputs}
     dims = list(dict.fromkeys(dim for spec in operands.values() for dim in spec.dims))
-    return Suggestion(f"ref.{op_name}({arguments})", [*operands, *dims, *(["eps"] if "eps" in needed else [])], dims)
+    names = [*operands, *dims, *(["eps"] if "eps" in needed else [])]
+    return Suggestion(f"ref.{op_name}({arguments})", names, dims, next(iter(template._outputs)))
 
 
 def _named(name: str, functions: Sequence[Function], contents: Contents) -> list[Function]:
@@ -81,8 +84,8 @@ def _named(name: str, functions: Sequence[Function], contents: Contents) -> list
     raise InputError(f"{contents.path}: it has no function {name}{'; it has ' if close else ''}{', '.join(close)}")
 
 
-def _takes_plain_operands(function: Function) -> bool:
-    if function.parameters is None:
+def _takes_operands(function: Function, contents: Contents) -> bool:
+    if function.parameters is None or (function.takes_tensors and not contents.is_library):
         return True
     takes_buffer = any(re.search(r"\*|\w\[", each) and not _STRUCT.search(each) for each in function.parameters)
     return takes_buffer and not any(map(_CLASS.search, function.parameters))

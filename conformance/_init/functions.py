@@ -1,7 +1,11 @@
 """The records of what a source or a library offers to a launcher."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
+
+#: PyTorch's tensor, and not another namespace's.
+TENSOR = re.compile(r"(?<![\w:])(?:(?:torch|at)::)?Tensor\b(?!\s*<)")
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,11 @@ class Function:
     template: str = ""
     #: The identifiers in its body, and "<<<" if it has a launch.
     mentions: frozenset[str] = frozenset()
+    returns_tensor: bool = False
+
+    @property
+    def takes_tensors(self) -> bool:
+        return any(map(TENSOR.search, self.parameters or ()))
 
     @property
     def short_name(self) -> str:

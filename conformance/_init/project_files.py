@@ -32,9 +32,10 @@ def extras(contents: Contents) -> str:
     """Name the extras that gating a file needs, as pip takes them."""
     if contents.backend == "opencl":
         return "pocl,intel-opencl" if contents.needs_more_than_pocl else "pocl"
-    if contents.backend == "cuda":
-        return "cuda" if contents.is_library else "cuda,nvcc"
-    return ""
+    if contents.is_library:
+        return "cuda" if contents.backend == "cuda" else ""
+    needed = ["cuda", "nvcc"] if contents.backend == "cuda" else []
+    return ",".join(needed + ["torch"] * any(each.takes_tensors for each in contents.functions))
 
 
 def action() -> str:

@@ -8,11 +8,12 @@ import contextlib
 import re
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from tree_sitter import Node
 
-from kernelgate._init.functions import Contents, Function
+from kernelgate._init.functions import TENSOR, Contents, Function
 from kernelgate._project.settings import InputError
 from kernelgate.runners._compilers.tools import find_tool, run_tool
 from kernelgate.runners._errors import UnavailableError
@@ -23,13 +24,14 @@ from kernelgate.runners._sources.text import decode_text
 BACKENDS = {".cl": "opencl", ".cu": "cuda", ".cuh": "cuda", ".hip": "hip", ".c": "cpu", ".cc": "cpu", ".cpp": "cpu"}
 _MOST_BYTES = 16 << 20
 _OTHER_FILES = re.compile(r"^[ \t]*#[ \t]*(?:include|include_next|import|embed|error|warning|pragma)\b.*", re.MULTILINE)
-_MACRO = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)", re.MULTILINE)
+_MACRO = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)(.*)", re.MULTILINE)
 _NOT_IN_POCL = re.compile(
     r"cl_khr_fp16|sub_?group|work_group_(?:reduce|scan|broadcast|all|any)|\bhalf(?:\d+|\s+\w+\s*=)"
 )
 # Each also takes a header's macro, by its name.
 _KERNEL = re.compile(r"\b__global__\b|\(\(\s*global\s*\)\)|\b(?:[A-Z]+_)*(?:KERNEL|GLOBAL)\b")
 _OPENCL_KERNEL = re.compile(r"\b(?:__)?kernel\b|\b(?:[A-Z]+_)*KERNEL\b")
+_MENTION = re.compile(r"[A-Za-z_]\w*|<<<")
 _BODIES = ("compound_statement", "field_declaration_list")
 _KEYWORDS = frozenset(("if", "for", "while", "switch", "catch", "constexpr"))
 
@@ -43,10 +45,19 @@ def read_source(path: Path) -> Contents:
     text, backend = "\n".join(uncommented_lines(decode_text(data))), BACKENDS[path.suffix]
     found = list(_functions(_expanded(text), backend))
     # As written, a function that a macro names or makes has the macro's name.
-    known = {*(function.short_name for function in found), *_MACRO.findall(text)}
+    macros = dict(_MACRO.findall(text))
+    known = {*(function.short_name for function in found), *macros}
     found += [function for function in _functions(text, backend) if function.short_name not in known]
-    unique = {str(function): function for function in found}
+    unique = {str(function): _through_macros(function, macros) for function in found}
     return Contents(path, backend, tuple(unique.values()), needs_more_than_pocl=bool(_NOT_IN_POCL.search(text)))
+
+
+def _through_macros(function: Function, macros: dict[str, str]) -> Function:
+    """Add what its macros mention. One that is handed to the macro of a header has not been expanded."""
+    mentions = function.mentions
+    while more := {word for name in mentions & macros.keys() for word in _MENTION.findall(macros[name])} - mentions:
+        mentions |= more
+    return replace(function, mentions=mentions)
 
 
 def _expanded(text: str) -> str:
@@ -91,7 +102,7 @@ def _function(node: Node, scope: str, data: bytes, backend: str) -> Function | N
         return None
     start = max(data.rfind(mark, 0, node.start_byte) for mark in (b";", b"}", b"{")) + 1
     head = re.sub(r"(?m)^\s*#.*", "", data[start : declarator.start_byte].decode(errors="replace"))
-    mentions = frozenset(re.findall(r"[A-Za-z_]\w*|<<<", _text(node.child_by_field_name("body"), data)))
+    mentions = frozenset(_MENTION.findall(_text(node.child_by_field_name("body"), data)))
     is_kernel = backend != "cpu" and bool((_OPENCL_KERNEL if backend == "opencl" else _KERNEL).search(head))
     # A header's macro may stand for __device__.
     is_on_device = ("__device__" in head and "__host__" not in head) or (
@@ -106,6 +117,7 @@ def _function(node: Node, scope: str, data: bytes, backend: str) -> Function | N
         is_kernel=is_kernel,
         template=_text(template, data).removeprefix("<>"),
         mentions=mentions,
+        returns_tensor=bool(TENSOR.fullmatch(_text(node.child_by_field_name("type"), data))),
     )
 
 

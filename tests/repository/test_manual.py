@@ -235,6 +235,13 @@ def host_code(page):
     assert page.project.check(kernel, 3, "cpu")["outcome"] == "pass"
 
 
+@walk("extensions.md")
+def extensions(page):
+    # Its build takes a minute, so a test that needs a GPU runs one like it.
+    page.project.write("relu.cu", page.take("cpp"))
+    assert page.project.declare(page.take("python")).calls_host_code
+
+
 @walk("libraries.md")
 def libraries(page):
     example = ROOT / "examples" / "library"

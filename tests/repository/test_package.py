@@ -31,6 +31,7 @@ def test_the_public_surface_is_what_the_manual_lists():
         "local",
         "op",
         "plant",
+        "tensor",
         "tensor_map",
         "todo",
         "valid",

@@ -69,7 +69,9 @@ class Extension:
         require_declared(name, returned, output.dtype, output.shape, self._device)
         self.tensor(output).copy_(returned.detach())
 
-    def function(self, name: str, overloads: Sequence[TensorFunction], plain: Callable[..., Any] | None) -> Any:
+    def function(
+        self, name: str, overloads: Sequence[TensorFunction], plain: Callable[..., Any] | None
+    ) -> Callable[..., Any]:
         """Make `lib.NAME`. `plain` stands for any overloads without tensors."""
 
         def call(*given: object) -> Any:

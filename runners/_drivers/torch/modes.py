@@ -16,7 +16,7 @@ _FIRST_ADDRESS, _ALIGNMENT = 1 << 45, 512
 _META = torch.device("meta")
 
 
-class _Mode(TorchDispatchMode):
+class _Mode(TorchDispatchMode):  # type: ignore[misc]
     """Keeps the first error that is no fault of the kernel's, since C++ would turn it into a plain `RuntimeError`."""
 
     failure: BaseException | None = None

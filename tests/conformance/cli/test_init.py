@@ -47,7 +47,7 @@ static void launch(float* x, dim3 grid, cudaStream_t s) { norm<float><<<grid, 1,
 }
 extern "C" __global__ void alone(float* y) {}
 static void rms_norm_cuda(const float* x, float* dst, int n, float eps, cudaStream_t s) { ops::launch(dst, 1, s); }
-void from_torch(torch::Tensor& y, float* z) { alone<<<1, 1>>>(z); }
+void from_class(tvm::TensorView& y, float* z) { alone<<<1, 1>>>(z); }
 int main(int argc, char** argv) { rms_norm_cuda(0, 0, 0, 0, 0); }
 """
 SUM = "kernel void row_sum(global const float* x, global float* y, int n) { y[0] = x[0]; }"
@@ -86,10 +86,26 @@ def test_host_code_is_declared_in_place_of_the_kernels_that_it_launches(project)
     assert [each.name for each in contents.functions if not each.is_kernel] == [
         "ops::launch",
         "rms_norm_cuda",
-        "from_torch",
+        "from_class",
     ]
     assert [each.name for each in entry_points(contents, [])] == ["rms_norm_cuda", "alone"]
     assert [each.name for each in entry_points(contents, ["norm"])] == ["ops::norm"]
+
+
+def test_an_extension_is_declared_by_its_functions_that_take_tensors(here):
+    here.write(
+        "k.cu",
+        """
+        __global__ void kernel(float* y) {}
+        #define LAUNCH(type) kernel<<<1, 1>>>(x.data_ptr<type>())
+        torch::Tensor softmax_cuda(torch::Tensor x) { DISPATCH(x, LAUNCH); return x; }
+    """,
+    )
+    assert command("init", "k.cu").status == 0
+    written = files(here)
+    assert b"def softmax_cuda(lib, x, rows, n):\n    return lib.softmax_cuda(\n        x,\n" in written["contract_k.py"]
+    assert b"image" not in written["contract_k.py"]
+    assert b"extras: cuda,nvcc,torch" in written[".github/workflows/kernels.yml"]
 
 
 @pytest.mark.parametrize(
