@@ -220,7 +220,7 @@ class OpTemplate:
             if name in blocks:
                 inputs |= {part.name: part for part in blocks[name].inputs.values()}
             elif name in quantised:
-                sizes = quantised[name].column_step, quantised[name].type_of("codes").largest
+                sizes = quantised[name].column_step, quantised[name].code_values.largest
                 inputs[name] = replace(operands[name], quantised=sizes)
             else:
                 inputs[name] = operands[name]

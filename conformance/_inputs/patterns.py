@@ -136,7 +136,8 @@ def whole_codes(rows: ReductionRows, block: int, largest: float, terms: int | No
 
     They are dense, or have about so many `terms`. Each row is scaled by a power of two.
     """
-    values = np.rint(rows.uniform(-15, 15)) * (True if terms is None else rows.scattered(terms))
+    most = 15 if largest > 15 else 4  # FP4 has no 5.
+    values = np.rint(rows.uniform(-most, most)) * (True if terms is None else rows.scattered(terms))
     blocks = values.reshape(-1, math.gcd(block, rows.length))
     used = np.flatnonzero(blocks.any(1))
     blocks[used, rows.rng.integers(blocks.shape[1], size=used.size)] = rows.rng.choice([-largest, largest], used.size)

@@ -5,6 +5,9 @@ from dataclasses import KW_ONLY, dataclass
 
 from kernelgate.references._formats import Array, Format
 
+E2M1 = Format("e2m1", "float32", -6.0, 6.0, 2, 0, has_infinity=False)
+SCALE_RULES = ("floor", "ceil", "even")
+
 
 @dataclass(frozen=True)
 class Part:
@@ -52,6 +55,10 @@ class BlockFormat:
     takes_sums: bool = False
     #: If a kernel can quantise to it: a block's scale is its largest magnitude, or this if more, over the largest code.
     least_peak: float | None = None
+    #: If the scale is a power of two instead, how it is chosen: one of `SCALE_RULES`.
+    scale_rule: str | None = None
+    #: If the scale is rounded before the codes are chosen, the factor that a quantiser is given for the tensor.
+    given_scale: float | None = None
     #: For such a format, the inverse of `lay_out`. It takes the buffers in order, and gives any sums as a part too.
     read: Callable[..., dict[str, Array]] | None = None
     #: The formats to which its kernels are known to quantise their activations.
@@ -62,6 +69,11 @@ class BlockFormat:
         format = self.parts[part].format
         assert format is not None
         return format
+
+    @property
+    def code_values(self) -> Format:
+        """The type of the numbers that its codes stand for."""
+        return E2M1 if self.is_e2m1 else self.type_of("codes")
 
 
 def integers(low: int, high: int, *, columns: int | None = 1, centre: int = 0) -> Part:

@@ -1,5 +1,6 @@
 """The formula language for an op with block formats, which also writes out what their operands' values are."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
@@ -10,6 +11,10 @@ from kernelgate.references._formats import F32, Format
 from kernelgate.references._formula.graph import Node, Term, combine, product
 from kernelgate.references._formula.language import Language
 from kernelgate.references._formula.products import factors_of
+
+_POWERS_OF_TWO = Format("a power of two", "float32", 0.0, 2.0**127, 1, -126)
+# Two ulps of fp32, for the approximate reciprocals by which quantisers multiply.
+_TIE_WIDTH = 2.0**-22
 
 
 class _Companion(NamedTuple):
@@ -79,7 +84,7 @@ class BlockLanguage(Language):
         """Return the value of an input once the kernel has quantised it."""
         codes, step = self._codes_and_step(x, dim, format)
         # A kernel that never stores the block need not round its scale.
-        scale = self.round(step, format.type_of("scales").name, optional=True)
+        scale = self._stored_scale(step, format, optional=True)
         value = self._aligned(codes, format.type_of("codes")) * scale
         if x.operand and x.operand in self._may_round:
             value = self.switch(x.operand, value, x)
@@ -94,7 +99,7 @@ class BlockLanguage(Language):
         if self._dtype is not F32:
             x = self.round(x, name=operand.name)
         codes, step = self._codes_and_step(x, dim, format)
-        scale = self.round(step, format.type_of("scales").name)
+        scale = self._stored_scale(step, format, optional=False)
         values = [codes * scale]
         if format.sums:
             values.append(self._stored_sum(x, codes, step, dim, format))
@@ -107,13 +112,44 @@ class BlockLanguage(Language):
 
     def _codes_and_step(self, x: Node, dim: str, format: BlockFormat) -> tuple[Node, Node]:
         """Quantise each block by its largest magnitude."""
-        code_type = format.type_of("codes")
+        code_type = format.code_values
         peak = _of_block("block_max", abs(x), dim, format.column_step)
-        step = (self.maximum(peak, format.least_peak) if format.least_peak else peak) / code_type.largest
+        step = self._step(peak, format)
+        ratio = x / self.where(step <= 0, 1, step)
+        if _is_step_stored(format):
+            # This division may be exact, and quantisers differ in where a tie goes.
+            ratio = ratio * self.either(1 - _TIE_WIDTH, 1 + _TIE_WIDTH)
+            step = self.where(peak < self.inf, step, peak)
         # The clamp keeps a block bounded where its step is too small to divide by.
-        ratio = self.maximum(self.minimum(x / self.where(step <= 0, 1, step), code_type.largest), -code_type.largest)
+        ratio = self.maximum(self.minimum(ratio, code_type.largest), -code_type.largest)
+        codes = combine("round", ratio, format=code_type)
+        if format.scale_rule:
+            # A smaller step is subnormal in fp32, and quantisers differ in how far down they go.
+            codes = self.where(peak < _least_normal_peak(code_type), self.either(0, 2 * ratio), codes)
         # No standard says what code Inf / Inf gives. Beside an infinite scale, any leaves the result not finite.
-        return self.where(peak < self.inf, combine("round", ratio, format=code_type), 0), step
+        return self.where(peak < self.inf, codes, 0), step
+
+    def _step(self, peak: Node, format: BlockFormat) -> Node:
+        """Return what a code of 1 stands for, in a block of this largest magnitude."""
+        code_type = format.code_values
+        if format.scale_rule:
+            half = self.minimum(self.maximum(peak, _least_normal_peak(code_type)), F32.largest) / 2
+            nearest = combine("round", half, format=_POWERS_OF_TWO)
+            below = self.where(nearest > half, nearest / 2, nearest)
+            step = below * (2 / _top_power(code_type))
+            if format.scale_rule == "ceil":
+                return self.where(half > below * (code_type.largest / _top_power(code_type)), 2 * step, step)
+            rounds_up = half >= below * (2 - code_type.roundoff)
+            return self.where(rounds_up, 2 * step, step) if format.scale_rule == "even" else step
+        step = (self.maximum(peak, format.least_peak) if format.least_peak else peak) / code_type.largest
+        if format.given_scale is None:
+            return step
+        scale_type = format.type_of("scales")
+        scale = step / format.given_scale * self.either(1 - _TIE_WIDTH, 1 + _TIE_WIDTH)
+        return combine("round", self.minimum(scale, scale_type.largest), format=scale_type) * format.given_scale
+
+    def _stored_scale(self, step: Node, format: BlockFormat, *, optional: bool) -> Node:
+        return step if _is_step_stored(format) else self.round(step, format.type_of("scales").name, optional=optional)
 
     def _stored_sum(self, x: Node, codes: Node, step: Node, dim: str, format: BlockFormat) -> Node:
         """Return a block's sum. Some of ggml's quantisers add the quantised values, and some the given ones."""
@@ -153,6 +189,20 @@ def e2m1(f: Language, codes: Node) -> Node:
     exponent, fraction = codes // 2 % 4, codes % 2 / 2
     size = f.where(exponent < 1, fraction, (1 + fraction) * f.two_to(exponent - 1))
     return f.where(codes < 8, size, -size)
+
+
+def _is_step_stored(format: BlockFormat) -> bool:
+    """Tell whether a quantiser chooses its codes for the scale as it is stored."""
+    return format.scale_rule is not None or format.given_scale is not None
+
+
+def _top_power(code_type: Format) -> float:
+    """Return the largest power of two among the codes."""
+    return 2.0 ** math.floor(math.log2(code_type.largest))
+
+
+def _least_normal_peak(code_type: Format) -> float:
+    return F32.smallest_normal * _top_power(code_type)
 
 
 def _of_block(kind: str, x: Node, dim: str, size: int) -> Node:

@@ -12,7 +12,7 @@ from kernelgate.references._formats import F32, Array, Format
 from kernelgate.references._formula.op import Operand
 from kernelgate.references._formula.rules import Shape, SizeRule, TiedSize
 
-WRITTEN_FORMATS = "q8_0, q8_1, q8_k or fp8_block(rows=1)"
+WRITTEN_FORMATS = "q8_0, q8_1, q8_k, mxfp4, mxfp8, nvfp4 or fp8_block(rows=1)"
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,8 @@ class BlockOperand:
         return {
             name: Operand(f"{self.name}_{name}", self._dims_of(part), part.format or self.dtype, centre=part.centre)
             for name, part in self.format.parts.items()
+            # A quantiser is given the scale of the whole tensor.
+            if not (self.is_output and part.rows is None)
         }
 
     @property

@@ -80,6 +80,10 @@ SUBJECTS = {
     "mxfp4": Subject("mxfp4", dtype="f16", faults=("nibble_order", "zero_off_by_one", "half_accumulator")),
     "mxfp4 by mxfp4": Subject("mxfp4", a="mxfp4", faults=LONG_SUMS),
     "nvfp4": Subject("nvfp4", a="nvfp4", dtype="f16", faults=("wrong_sub_scale", "no_global_scale", *LONG_SUMS)),
+    "mxfp4 inside": Subject("mxfp4", inside="mxfp4", faults=("truncated_codes", "scale_rounded_up", *LONG_SUMS)),
+    "nvfp4 inside": Subject(
+        "nvfp4", inside="nvfp4(global_scale=0.03)", faults=("truncated_codes", "wrong_sub_scale", *LONG_SUMS)
+    ),
     "fp8": Subject(FP8_TILES, a=FP8_ROWS, faults=("first_tile_only", *LONG_SUMS)),
     "fp8 inside": Subject(FP8_TILES, inside=FP8_ROWS, faults=("truncated_codes", "half_accumulator")),
 }

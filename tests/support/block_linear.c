@@ -7,7 +7,8 @@
 enum { plain, q4_0, q8_0, q8_1, q8_k, q4_k, q6_k, gptq, awq, mxfp4, nvfp4, fp8_block, fp8_rows };
 enum {
     none, nibble_order, wrong_sub_scale, dropped_minimum, zero_off_by_one, dropped_last_block, half_accumulator,
-    truncated_codes, groups_in_order, no_global_scale, first_tile_only, half_of_the_sum, saturated_block
+    truncated_codes, groups_in_order, no_global_scale, first_tile_only, half_of_the_sum, saturated_block,
+    scale_rounded_up
 };
 
 static int A, B, INSIDE, SUMS, ROUNDS, FAULT;
@@ -98,13 +99,37 @@ static float to_e4m3(float x) {
     return rintf(x / step) * step;
 }
 
+// Returns the code of the nearest E2M1 number. A tie goes up.
+static int to_e2m1(float x) {
+    int code = 0;
+    while (code < 7 && fabsf(x) >= (FAULT == truncated_codes ? e2m1(code + 1) : (e2m1(code) + e2m1(code + 1)) / 2)) code++;
+    return code | (x < 0) << 3;
+}
+
+#define GIVEN_SCALE 0.03f
+
+static void quantise_to_fp4(Element* block, int size, float peak) {
+    int exponent;
+    const int is_past_6 = frexpf(peak, &exponent) > 0.75f;
+    float step = fmaxf(ldexpf(1, exponent - 3 + (FAULT == scale_rounded_up && is_past_6)), 0x1p-127f);
+    if (INSIDE == nvfp4) step = to_e4m3(fminf(peak * (1 / 6.f) * (1 / GIVEN_SCALE), 448)) * GIVEN_SCALE;
+    const float divisor = FAULT == wrong_sub_scale ? peak / 6 : step;
+    for (int i = 0; i < size; i++) {
+        block[i] = (Element){step ? e2m1(to_e2m1(block[i].code * (1 / divisor))) : 0, isfinite(peak) ? step : NAN};
+    }
+}
+
 static void quantise(Element* row, int k) {
-    const int size = INSIDE == q8_k ? 256 : INSIDE == fp8_rows ? GROUP : 32;
+    const int size = INSIDE == q8_k ? 256 : INSIDE == fp8_rows ? GROUP : INSIDE == nvfp4 ? 16 : 32;
     for (Element* block = row; block < row + k; block += size) {
         float peak = 0, given = 0, codes = 0;
         for (int i = 0; i < size; i++) {
             if (fabsf(block[i].code) > peak || isnan(block[i].code)) peak = fabsf(block[i].code);
             given += block[i].code;
+        }
+        if (INSIDE == mxfp4 || INSIDE == nvfp4) {
+            quantise_to_fp4(block, size, peak);
+            continue;
         }
         const float largest = INSIDE == fp8_rows ? 448 : 127, step = peak / largest;
         for (int i = 0; i < size; i++) {
@@ -137,7 +162,7 @@ static float dot(const Element* x, const Element* w, int k) {
     return total;
 }
 
-// Quantises each row of x to INSIDE, which is Q8_1, Q8_K or FP8 with its scales in columns.
+// Quantises each row of x to INSIDE, which is Q8_1, Q8_K, MXFP4, or FP8 with its scales in columns.
 void store(const float* x, uint8_t* y, float* scales, int rows, int n) {
     Element row[n];
     for (int r = 0; r < rows; r++) {
@@ -149,6 +174,9 @@ void store(const float* x, uint8_t* y, float* scales, int rows, int n) {
                 const _Float16 pair[] = {row[i].scale, FAULT == half_of_the_sum ? row[i].sum / 2 : row[i].sum};
                 memcpy(y + at / 32 * 36, pair, 4);
                 y[at / 32 * 36 + 4 + i % 32] = code;
+            } else if (INSIDE == mxfp4) {
+                y[at / 2] = i % 2 ? y[at / 2] | to_e2m1(row[i].code) << 4 : to_e2m1(row[i].code);
+                ((uint8_t*)scales)[at / 32] = isnan(row[i].scale) ? 255 : ilogbf(row[i].scale) + 127;
             } else if (INSIDE == q8_k) {
                 uint8_t* block = y + at / 256 * 292;
                 int16_t* sum = (int16_t*)(block + 260) + i / 16 % 16;

@@ -34,7 +34,8 @@ class Sensitivity:
         self._op = op = sweep.context.kernel.op
         self._simulated_terms = dict.fromkeys(outputs, 0)
         # In a block, products of MXFP4 codes have so few bits that a 16-bit sum of a short run is exact, and no fault.
-        has_exact_runs = max(operand.format.precision for operand in op.inputs.values()) == 1
+        as_mxfp4 = [name for name, format in op.quantised.items() if format.is_e2m1 and format.scale_rule]
+        has_exact_runs = max(1 if name in as_mxfp4 else each.format.precision for name, each in op.inputs.items()) == 1
         # The widest comes first, since it hides best.
         narrow_sums = [
             NarrowSum(format, structure, rescaled=True)

@@ -69,7 +69,7 @@ def test_a_failure_shrinks_to_one_block_and_names_the_quantisation_that_explains
 
 
 def quantiser(project, libraries, format, fault="none", n=256):
-    scales = "y_scales" if "fp8" in format else "y_scales=None"
+    scales = "y_scales" if "fp" in format else "y_scales=None"
     return project.declare(f"""
         @kg.kernel(
             ref.cast(dtype="f32", dtypes={{"y": "{format}"}}), library="{libraries["f32"]}", served=[dict(rows=8, n={n})]
@@ -86,6 +86,8 @@ def quantiser(project, libraries, format, fault="none", n=256):
         ("q8_1", 3, "none", ""),
         ("q8_k", 1, "none", ""),
         ("fp8_block(rows=1, columns=32, column_major=True)", 1, "none", ""),
+        ("mxfp4(scale='ceil')", 1, "scale_rounded_up", ""),
+        ("mxfp4(scale='even')", 1, "scale_rounded_up", "y"),
         ("q8_k", 1, "half_of_the_sum", "y_sums"),
     ],
 )
