@@ -60,6 +60,7 @@ class HostCodeChipHarness(ChipHarness):
         #: The name in a trace of each symbol.
         self._names: dict[str, str] = {}
         self._slots: dict[str, int] = {}
+        self._has_pytorchs_launches = False
 
     def compile(self, shape: Shape) -> None:
         self._has_prepared = True
@@ -67,8 +68,9 @@ class HostCodeChipHarness(ChipHarness):
 
     def trace(self, shape: Shape) -> list[Traced]:
         launches = self._build.with_all_names(functools.partial(super().trace, shape), self._start_again)
-        if self._build.extension and self._build.extension.has_left_work_to_pytorch and not launches:
-            self.why_no_launches = "PyTorch makes them all"
+        if self._build.extension and self._build.extension.has_left_work_to_pytorch:
+            self._has_pytorchs_launches = True
+            self.why_no_launches = self.why_no_launches if launches else "PyTorch makes them all"
         if self._permissions.refused:
             self._require_fallback(shape, launches)
         return launches
@@ -78,9 +80,10 @@ class HostCodeChipHarness(ChipHarness):
         return self._has_prepared and self._library is None
 
     def notes(self) -> list[str]:
-        if not any(re.search(r"ultiProcessorCount\b", source.code) for source in self._sources):
-            return []
-        return [f"the host code is told of {self._chip.cores} multiprocessors"]
+        notes = ["launches that PyTorch makes are left to it"] if self._has_pytorchs_launches else []
+        if any(re.search(r"ultiProcessorCount\b", source.code) for source in self._sources):
+            notes.append(f"the host code is told of {self._chip.cores} multiprocessors")
+        return notes
 
     def compilers(self) -> str:
         units = self._build.built.units if self._build.built else ()
