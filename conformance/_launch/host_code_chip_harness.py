@@ -154,7 +154,7 @@ class HostCodeChipHarness(ChipHarness):
 
     @contextlib.contextmanager
     def _recording_into(self, launches: list[Traced]) -> Iterator[None]:
-        recorder = Recorder(self._chip, self._code, self._usage_of, self._blame, self._permissions)
+        recorder = Recorder(self._chip, self._sources, self._usage_of, self._blame, self._permissions)
         modes = self._library.float_modes.applied() if self._library else contextlib.nullcontext()
         if self._library is not None:
             # One that an earlier launcher has left would be blamed on this one.
@@ -183,10 +183,6 @@ class HostCodeChipHarness(ChipHarness):
             raise recording.refusal
         if failure is not None:
             raise failure
-
-    @functools.cached_property
-    def _code(self) -> str:
-        return "\n".join(source.code for source in self._sources)
 
     def _usage_of(self, symbol: str) -> Usage:
         """Look a kernel up in the build for the chip. An overload after the first keeps its symbol for a name."""

@@ -17,6 +17,7 @@ from kernelgate.runners._compilers.cache import default_folder
 from kernelgate.runners._errors import KernelFaultError, UnavailableError
 from kernelgate.runners._host_code import building, hook
 from kernelgate.runners._host_code.building import BuiltLibrary, NotBuiltError
+from kernelgate.runners._host_code.missing import why_missing
 from kernelgate.runners._libraries.calls import HostFunction, Lib
 from kernelgate.runners._libraries.dependencies import is_platform
 from kernelgate.runners._libraries.loading import Library, load
@@ -193,7 +194,7 @@ class HostCodeHarness(LibraryHarness):
             yield
 
     def _on_call(self, call: str, name: str, values: Any) -> int:
-        self._blame(KernelFaultError("compile-error", hook.why_missing(name)))
+        self._blame(KernelFaultError("compile-error", why_missing(name, self._build.sources)))
         return hook.NOT_SUPPORTED
 
     def _start_again(self) -> None:

@@ -38,16 +38,10 @@ def listening(listener: Listener) -> Iterator[None]:
             raise failure
 
 
-def why_missing(symbol: str) -> str:
-    """Explain the use of a symbol that nothing defines."""
-    advice = "add the file that does to source=, or its library to options="
-    return f"the host code uses {name_of(symbol)}, which none of its sources defines; {advice}"
-
-
 def _on_call(call: bytes, name: bytes, values: Any) -> int:
     try:
         if call == b"missing":
-            print(why_missing(os.fsdecode(name)), file=sys.stderr, flush=True)
+            print(f"undefined symbol: {name_of(os.fsdecode(name))}", file=sys.stderr, flush=True)
         return _listeners[-1](call.decode(), os.fsdecode(name), values) if _listeners else NOT_SUPPORTED
     except BaseException as error:
         _failures.append(error)

@@ -1,7 +1,8 @@
 """Answer the stand-in CUDA runtime from a chip's row, and record the launches that host code makes."""
 
+import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,9 +14,11 @@ from kernelgate.runners._chips import cores
 from kernelgate.runners._chips.rules import fit, most_threads
 from kernelgate.runners._chips.table import CudaChip
 from kernelgate.runners._errors import KernelFaultError, UnavailableError
-from kernelgate.runners._host_code.hook import NOT_SUPPORTED, why_missing
+from kernelgate.runners._host_code.hook import NOT_SUPPORTED
+from kernelgate.runners._host_code.missing import why_missing
 from kernelgate.runners._images.records import Usage
 from kernelgate.runners._images.symbols import name_of
+from kernelgate.runners._sources.sources import Source
 
 _INVALID_VALUE = 1
 _CONSTANT_BYTES = 1 << 16
@@ -61,8 +64,7 @@ class Recorder:
     """Listens to one library for one chip. `blame` hears at once of what may make host code end the process."""
 
     chip: CudaChip
-    #: The library's sources, without comments.
-    code: str
+    sources: Sequence[Source]
     usage_of: Callable[[str], Usage]
     blame: Callable[[KernelFaultError | UnavailableError], None]
     permissions: Permissions
@@ -89,13 +91,13 @@ class Recorder:
     def _on_missing(self, symbol: str, values: None) -> None:
         if _PYTORCH_CUDA.match(symbol):
             self._on_unanswered(name_of(symbol), values)
-        self._blame(KernelFaultError("compile-error", why_missing(symbol)))
+        self._blame(KernelFaultError("compile-error", why_missing(symbol, self.sources)))
 
     def _on_unanswered(self, call: str, values: None) -> None:
         raise UnavailableError(f"the host code calls {call}, which only a device can answer")
 
     def _on_properties(self, unused: str, values: None) -> None:
-        if untold := _UNTOLD_PROPERTY.search(self.code):
+        if untold := _untold_property(tuple(source.code for source in self.sources)):
             raise UnavailableError(f"the host code reads the device's {untold[1]}, which no chip's row has")
 
     def _on_fact(self, name: str, values: Any) -> None:
@@ -159,6 +161,11 @@ class Recorder:
 
     def _most_dynamic_bytes(self, usage: Usage) -> int:
         return self.permissions.shared_bytes.get(usage.name, self.chip.static_shared_bytes - usage.shared_bytes)
+
+
+@functools.lru_cache(maxsize=8)
+def _untold_property(codes: tuple[str, ...]) -> re.Match[str] | None:
+    return next(filter(None, map(_UNTOLD_PROPERTY.search, codes)), None)
 
 
 def _facts(chip: CudaChip) -> dict[str, int]:

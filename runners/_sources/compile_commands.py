@@ -93,6 +93,11 @@ def project_flags(database: Path, path: Path, base: Path, *, for_nvcc: bool) -> 
     return ProjectFlags(database, tuple(options), compiler if is_nvcc == for_nvcc else "", specific)
 
 
+def listed_files(database: Path) -> list[Path]:
+    """Return the files that have a command. Raises `DatabaseError`."""
+    return list(_entries(database, file_stamp(database)))
+
+
 @functools.lru_cache(maxsize=8)
 def _entries(database: Path, stamp: object) -> dict[Path, _Entry]:
     """Read the first command for each file."""

@@ -275,6 +275,7 @@ def test_a_whole_run_gives_a_receipt_that_follows_the_project_s_flags(project):
         return subprocess.run(command, cwd=project.path, capture_output=True, text=True).stdout
 
     configure("-O2")
+    project.write("other.cpp", "int elsewhere(int a) { return a; }")
     project.contract(
         declaration() + "".join(declaration(call=f"lib.{name}()", name=name) for name in ("reads", "calls"))
     )
@@ -282,7 +283,7 @@ def test_a_whole_run_gives_a_receipt_that_follows_the_project_s_flags(project):
     run = project.pytest("-m", "gate1")
     assert run.outcomes == {"k::gate1-cpu": "pass", "reads::gate1-cpu": "fail", "calls::gate1-cpu": "fail"}, run.text
     assert "uses table, which none of its sources defines" in run.text
-    assert "uses elsewhere(" in run.text or "uses elsewhere," in run.text
+    assert "uses elsewhere, which none of its sources defines; add the file that does, perhaps other.cpp," in run.text
     kernel = run.predicate["kernels"][0]
     assert kernel["options"] == {"cpu": ["-Iinclude", "-DFIRST=0", "-O2"]}
     assert kernel["files"] == ["contract_kernel.py", "include/first.h", "sum.cpp"]
