@@ -47,32 +47,44 @@ class ObjectFile:
 
 
 def compile_object(
-    source: Source, target: str | None, cache: Path, prelude: str = "", additions: Sequence[str] = ()
+    source: Source,
+    target: str | None,
+    cache: Path,
+    prelude: str = "",
+    additions: Sequence[str] = (),
+    *,
+    needs_types: bool = False,
 ) -> ObjectFile:
     """Compile a source with nvcc for a `target` such as sm_90, or with the host's compiler if there is none.
 
     `prelude` and `additions` are code that follows the source. The source learns which headers were read.
+    PyTorch's headers make DWARF slow to write, so with them it is left out unless the caller `needs_types`.
     Raises `CompileError`, or `UnavailableError` if no compiler here can build it.
     """
     try:
-        return _compile_against(None, source, target, cache, prelude, additions)
+        return _compile_against(None, source, target, cache, prelude, additions, has_types=True)
     except CompileError as error:
         # Only the compiler can tell whether an #if lets such a header in, and it stops there at once.
         if not any(name in error.log for name in pytorch.headers_named_by(source)):
             raise
-    return _compile_against(pytorch.installed(), source, target, cache, prelude, additions)
+    return _compile_against(pytorch.installed(), source, target, cache, prelude, additions, has_types=needs_types)
 
 
 def _compile_against(
-    torch: PyTorch | None, source: Source, target: str | None, cache: Path, prelude: str, additions: Sequence[str]
+    torch: PyTorch | None,
+    source: Source,
+    target: str | None,
+    cache: Path,
+    prelude: str,
+    additions: Sequence[str],
+    *,
+    has_types: bool,
 ) -> ObjectFile:
     source.learn_environment(toolchain.VARIABLES)
     is_c = source.path.suffix == ".c"
     host = toolchain.host_compiler(is_c=is_c, preferred="" if target else source.compiler)
     compiler = toolchain.nvcc(source.compiler) if target else host
-    options = _options(source, target)
-    first = torch.options(options, for_nvcc=bool(target), has_project=bool(source.project)) if torch else []
-    command = [compiler.program, *first, *options]
+    command = [compiler.program, *_options(source, target, torch, has_types=has_types)]
     processor = _processor() if any("native" in word for word in command) else platform.machine()
     wheels = [*(torch.include_folders if torch else ()), *(toolchain.wheel_folders(compiler) if target else ())]
     # As for NVRTC, headers may lie in these folders. Here they come last, so that none hides one of the system's.
@@ -128,12 +140,16 @@ def architecture_options(source: Source, target: str) -> list[str]:
     return [f"-gencode=arch={chosen.replace('sm_', 'compute_')},code={chosen}"]
 
 
-def _options(source: Source, target: str | None) -> list[str]:
-    """Write a compiler's options. Ours come last, so that the object always fits a library and has its types."""
+def _options(source: Source, target: str | None, torch: PyTorch | None, *, has_types: bool) -> list[str]:
+    """Write a compiler's options. Ours come last, so that the object always fits a library."""
     own = [word for word in command_words(source.options, source.base) if not _LINK_OPTION.fullmatch(word)]
     # A project's command says how it is optimised, even by saying nothing.
     level = [] if source.project or any(re.match(r"-O|--optimize", word) for word in own) else ["-O2"]
-    ours = ["-fPIC", "-g2", "-fno-lto"]
+    if torch is not None:
+        # PyTorch's own builds give nvcc no level either. It would only bear on the host code, and slow the build.
+        level = [] if target else level
+        own = [*torch.options(own, for_nvcc=bool(target), has_project=bool(source.project)), *own]
+    ours = ["-fPIC", "-g2" if has_types else "-g0", "-fno-lto"]
     if target is None:
         return [*level, *own, *ours, "-w"]
     architecture = [word for word in architecture_options(source, target) if word not in own]

@@ -129,9 +129,10 @@ def compile_unit(source: Source, names: Iterable[str], target: str | None, cache
     """Compile a source, with a pointer to each function of these names."""
     prelude = "" if source.path.suffix == ".c" else pointers.PRELUDE
     tried = {name: pointers.guessed_pointers(source, name) for name in sorted(names)}
+    needs_types = not all(pointers.always_has_tensors(source, name) for name in tried)
     while True:
         codes = list(dict.fromkeys(pointer.code for each in tried.values() for pointer in each))
-        unit = Unit(source, compile_object(source, target, cache, prelude, codes), tried)
+        unit = Unit(source, compile_object(source, target, cache, prelude, codes, needs_types=needs_types), tried)
         # A macro or an #if may have misled the guess.
         more = {
             name: [*tried[name], *plain]

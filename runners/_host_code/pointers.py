@@ -17,6 +17,7 @@ from kernelgate.runners._sources.sources import Source, decode
 PREFIX = "kernelgate_pointer_"
 _EXPORTED = '__attribute__((__visibility__("default"), __used__))'
 _PARTS = re.compile(r"(?P<scope>(?:\w*::)*)(?P<base>\w+)\s*(?P<arguments><.*>)?\s*(?:\((?P<parameters>[^()]*)\))?")
+_TENSOR = re.compile(r"(const )?(torch|at)::Tensor( const)?[ &]*\w*")
 #: C++11 that chooses an overload by its parameters, and that calls a function without its last arguments.
 PRELUDE = unclashing("""
 namespace kernelgate_names {
@@ -82,6 +83,12 @@ def declarations(source: Source, name: str) -> list[DeclaredFunction]:
     plain = _plain(name)
     texts = [source.text, *(decode(data) for data in source.headers.values() if plain.encode() in data)]
     return [each for text in texts for each in functions_in(text) if each.name == plain]
+
+
+def always_has_tensors(source: Source, name: str) -> bool:
+    """Tell whether the text leaves no doubt that each function of a name takes one of PyTorch's tensors."""
+    found = declarations(source, name)
+    return bool(found) and all(any(map(_TENSOR.fullmatch, each.parameters)) for each in found)
 
 
 def guessed_pointers(source: Source, name: str) -> list[Pointer]:
