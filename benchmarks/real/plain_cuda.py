@@ -16,9 +16,10 @@ _libc = ctypes.CDLL(None)
 _libc.dlopen.restype = ctypes.c_void_p
 
 
-def built(file, statement, *options):
+def built(file, statement, *options, definitions=""):
     """Return a function that runs a C++ statement after a file. There `p[0]` and so on point to its tensors."""
     text = f"""#include "{file}"
+    {definitions}
     struct Address {{ void* address; template <class T> operator T*() const {{ return (T*)address; }} }};
     extern "C" int run(Address* p) {{ {statement}; return cudaDeviceSynchronize(); }}"""
     headers = [
@@ -58,7 +59,7 @@ def ggml(name, statement):
 
 def llmc(name, statement):
     options = ("--use_fast_math", "-DENABLE_BF16", "-include", HERE / "include/llmc_prelude.h")
-    return built(PROJECTS["llmc"] / f"llmc/{name}", statement, *options)
+    return built(PROJECTS["llmc"] / f"llmc/{name}", statement, *options, definitions="cudaDeviceProp deviceProp;")
 
 
 def vllm(name, statement):
