@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _DRIVERS = "kernelgate.runners._drivers"
 _SOURCE_CONTROLS = tuple(
-    f"kernelgate.controls._gates.{gate}" for gate in ("nonfinite", "repeat", "shapes", "sums", "limits")
+    f"kernelgate.controls._gates.{gate}" for gate in ("nonfinite", "repeat", "schedules", "shapes", "sums", "limits")
 )
 _TORCH_BACKENDS = ("cuda", "xpu", "hip", "metal", "cpu")
 

@@ -13,11 +13,11 @@ from pathlib import Path
 
 from kernelgate._identity.code.digests import ChipCode, chip_of, code_rows, numbered
 from kernelgate._identity.code.graph import CodeNode, closure_of
-from kernelgate._identity.code.ptx import ptx_items, ptx_text
 from kernelgate.runners._compilers.tools import find_tool
 from kernelgate.runners._errors import UnavailableError
 from kernelgate.runners._images.reading import codes, usages
 from kernelgate.runners._images.records import Code, ImageError
+from kernelgate.runners._ptx.reading import ptx_items, ptx_text
 
 _HINTS = {"cubin": "pip install nvidia-cuda-cuobjdump nvidia-cuda-nvdisasm", "hsaco": "install a recent LLVM"}
 _SASS = re.compile(r"/\*[0-9a-f]{4,}\*/\s*(.*?)\s*;.*?/\* 0x(\w+) \*/\s*/\* 0x(\w+) \*/")

@@ -18,14 +18,17 @@ from kernelgate._declare.packing import output_arrays, packed_inputs
 from kernelgate._launch.buffers import FLUSH, Buffers, Layout, Placed
 from kernelgate._launch.heartbeat import Heartbeat
 from kernelgate._launch.outputs import Stored
+from kernelgate._launch.schedules import Scheduling
 from kernelgate._launch.thread_order import Order, Reordering
 from kernelgate.receipts._progress import Status
 from kernelgate.references._formats import Array
 from kernelgate.references._protocol import Shape
 from kernelgate.runners._api.device import Block, Device, DeviceArray, Placement, Traced
+from kernelgate.runners._compilers.cache import default_folder
 from kernelgate.runners._errors import KernelFaultError, UnavailableError, is_out_of_memory
 from kernelgate.runners._memory.gathered import GatheredInput, Input
 from kernelgate.runners._memory.guarded import NAN, Poison
+from kernelgate.runners._ptx.schedules import Schedule
 from kernelgate.runners._sources.sources import Source
 
 _BYTE = np.dtype(np.uint8)
@@ -60,7 +63,7 @@ class Conditions:
     layouts: tuple[str, ...] = ()
     stream: StreamMode | None = None
     #: Another order for the threads than the device's own.
-    order: Order | None = None
+    order: Order | Schedule | None = None
     #: Whether the launch is so much larger than a served one that its time limit does not apply.
     is_oversized: bool = False
     #: Whether to hold on to the outputs that the launcher returns, for `Harness.take_overwritten`.
@@ -137,7 +140,9 @@ class Harness(ABC):
             return self._operand(scratch[-1].buffer.block, scratch[-1].layout)
 
         operands = {name: self._operand(placed[name].buffer.block, layout) for name, layout in layouts.items()}
-        with self._launching(shape, conditions):
+        schedule = conditions.order if isinstance(conditions.order, Schedule) else None
+        scheduled = self.scheduling.calling(schedule) if self.scheduling else contextlib.nullcontext()
+        with scheduled, self._launching(shape, conditions):
             returned = self._call({**packed, **common, **operands, "scratch": new_scratch}, shape, conditions)
         outputs, inplace = [name for name in self.kernel.output_buffers if name in placed], self.kernel.inplace
         buffers = {each.name: each for each in (*placed.values(), *scratch)}
@@ -179,6 +184,12 @@ class Harness(ABC):
     def reordering(self) -> Reordering | None:
         """The builds for `Conditions.order`, or None where this device cannot reorder this kind of kernel."""
         return None
+
+    @cached_property
+    def scheduling(self) -> Scheduling | None:
+        """The same for an order that is a `Schedule`."""
+        scheduler = self.device.scheduler(default_folder())
+        return Scheduling(scheduler, self._heartbeat) if scheduler else None
 
     @property
     def returned_outputs(self) -> list[str]:
@@ -289,6 +300,8 @@ class Harness(ABC):
         where, reason = f"at {self.kernel.describe(shape)}", "crash"
         if declared := [layout for layout in conditions.layouts if layout != FLUSH]:
             where += f", with {' and '.join(declared)} operands"
+        if isinstance(conditions.order, Schedule) and conditions.order.late:
+            where += f", with late {conditions.order.late.name.lower()}"
         if conditions.is_oversized:
             where += f", {OVERSIZED}"
         if conditions.placement is not Placement.GUARDED:

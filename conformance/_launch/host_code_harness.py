@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -102,6 +103,17 @@ class HostBuild:
                 self.built = None
                 start_again()
 
+    def ptx(self, *, with_lines: bool) -> list[str]:
+        """Return the PTX of each source. Its lines take another compilation."""
+        units = self.library().units
+        if with_lines:
+            sources = [replace(unit.source, options=(*unit.source.options, "-lineinfo")) for unit in units]
+            pairs = zip(sources, units, strict=True)
+            units = [
+                building.compile_unit(source, unit.tried, self._target, default_folder()) for source, unit in pairs
+            ]
+        return [text for unit in units for text in unit.built.ptx()]
+
     def files(self, library: Library | None) -> dict[str, str]:
         """Return the SHA-256 of the sources, their headers, and the libraries that were linked or loaded."""
         others: dict[Path, str] = dict(library.digests) if library else {}
@@ -165,6 +177,12 @@ class HostCodeHarness(LibraryHarness):
 
     def _load(self, file: Path) -> Library:
         return self._build.load(self.device.ordinal)
+
+    def _ptx(self) -> Sequence[str]:
+        return self._build.ptx(with_lines=False)
+
+    def _ptx_with_lines(self) -> Sequence[str]:
+        return self._build.ptx(with_lines=True)
 
     def _lib(self) -> Lib:
         return self._build.lib(self.library)

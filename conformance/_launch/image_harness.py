@@ -17,7 +17,7 @@ from kernelgate._launch.harness import Conditions, Harness, KernelNames, user_co
 from kernelgate._launch.heartbeat import Heartbeat
 from kernelgate._launch.launcher_image import Launch, LauncherImage
 from kernelgate._launch.outputs import Stored
-from kernelgate._launch.thread_order import Reordering, reordering_for
+from kernelgate._launch.thread_order import Order, Reordering, reordering_for
 from kernelgate._launch.traced_tensor_maps import encoding_by
 from kernelgate.receipts._format.digest import sha256_of
 from kernelgate.receipts._format.math_flags import fast_math_flags
@@ -29,6 +29,7 @@ from kernelgate.runners._api.limits import require_fit, with_room
 from kernelgate.runners._compilers.cache import default_folder
 from kernelgate.runners._errors import KernelFaultError
 from kernelgate.runners._memory.guarded import HUGE
+from kernelgate.runners._ptx.schedules import Late, Schedule
 from kernelgate.runners._sources.sources import Source
 
 _SHOWN_NAMES = 50
@@ -60,7 +61,6 @@ class ImageHarness(Harness):
         self._has_prepared = False
         #: Those of the launcher's call, or None outside one.
         self._conditions: Conditions | None = None
-        self._setup_launches: list[tuple[Source, Launch]] = []
         #: The source and the listed name of each function, by what the launcher calls it.
         self._homes: dict[str, tuple[Source, str]] = {}
         #: Whether the launcher has ever made a dependent launch behind another, and any launch in this call.
@@ -116,7 +116,7 @@ class ImageHarness(Harness):
     @cached_property
     def reordering(self) -> Reordering | None:
         self.set_up()
-        return reordering_for(self._sources, self.device, self._heartbeat, self._cache, self._setup_launches)
+        return reordering_for(self._sources, self.device, self._heartbeat, self._cache)
 
     def available_kernels(self) -> KernelNames:
         return {(source.path, name) for source, image in self._images.items() for name in image.names()}
@@ -236,16 +236,17 @@ class ImageHarness(Harness):
         # A dependent launch need not overlap, and as a plain one it gets a poison and late warps of its own.
         may_overlap = self._conditions is not None and _looks_for_overlap(conditions)
         # In front of a call's first launch are our own kernels, which fill its inputs.
+        as_asked = replace(launch.geometry, is_dependent=launch.geometry.is_dependent and self._has_launched)
         if launch.geometry.is_dependent and not (may_overlap and self._has_launched):
             launch = replace(launch, geometry=replace(launch.geometry, is_dependent=False))
         self._has_launched = True
         function = launch.function
-        if self._conditions is None:
-            self._setup_launches.append((source, launch))
         if self._watcher is not None:
             self._watcher(source, launch)
-        if conditions.order and self.reordering:
+        if isinstance(conditions.order, Order) and self.reordering:
             function = self.reordering.function(source, launch, conditions.order)
+        elif self.scheduling and function.original and (second := self.scheduling.see(function.original, as_asked)):
+            function = function.with_code(second.handle)
         if launch.geometry.is_dependent:
             self._has_dependents = True
         elif self._has_dependents and may_overlap:
@@ -259,4 +260,6 @@ class ImageHarness(Harness):
 
 def _looks_for_overlap(conditions: Conditions) -> bool:
     """Tell whether a call is not among those that are kept for late warps, and for each launch's own poison."""
-    return conditions.order is None and conditions.shared is None and conditions.poison is not HUGE
+    if isinstance(conditions.order, Schedule):
+        return conditions.order.late is Late.GROUPS
+    return conditions.shared is None and conditions.poison is not HUGE

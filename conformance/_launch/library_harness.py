@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,9 @@ from kernelgate.references._protocol import Shape
 from kernelgate.runners._api.device import Placement, Pointer, Traced
 from kernelgate.runners._api.host_code import HostActivity, HostLaunch, LibraryDevice
 from kernelgate.runners._api.limits import limit_faults
+from kernelgate.runners._api.scheduler import Original
 from kernelgate.runners._errors import DeviceLostError, KernelFaultError, StaleProcessError
+from kernelgate.runners._images.reading import ptx_modules
 from kernelgate.runners._images.symbols import name_of
 from kernelgate.runners._libraries import gpu_code
 from kernelgate.runners._libraries.calls import Lib, lib_of
@@ -60,6 +62,7 @@ class LibraryHarness(Harness):
         self._symbols: dict[str, str] = {}
         self._scratch_sizes: list[int] = []
         self._tried_flush: set[str] = set()
+        self._embedded_ptx: list[str] | None = None
 
     @property
     def library(self) -> Library:
@@ -226,8 +229,10 @@ class LibraryHarness(Harness):
     def _running_host_code(self, *, is_tracing: bool = False) -> Iterator[None]:
         """Watch a launcher or a `setup`. A refused launch is the fault, whatever the host code then made of it."""
         library, failure = self.library, None
+        builds = self.scheduling.swapped.values() if self.scheduling else ()
+        swaps = {build.original.symbol: build.handle for build in builds}
         try:
-            with self.device.watching(self._blame) as self._latest, library.float_modes.applied():
+            with self.device.watching(self._blame, swaps) as self._latest, library.float_modes.applied():
                 yield
         except (Refused, KernelFaultError) as error:
             failure = error
@@ -235,6 +240,7 @@ class LibraryHarness(Harness):
         self.has_spoilt_process |= self._latest.left_error
         self.has_made_tensor_maps |= self._latest.made_tensor_map
         self.launched |= {(self._path, name_of(launch.traced.name)) for launch in self._latest.launches}
+        self._tell_scheduling()
         refused = [launch for launch in self._latest.launches if launch.refusal]
         # Gate 5 finds a broken limit in the trace by itself, and goes on to the other shapes and the chips.
         unexplained = [
@@ -248,6 +254,23 @@ class LibraryHarness(Harness):
             raise failure
         if unexplained and unexplained[0].refusal:
             raise unexplained[0].refusal
+
+    def _tell_scheduling(self) -> None:
+        for number, launch in enumerate(self._latest.launches):
+            if self.scheduling and launch.handle and not launch.is_vendors:
+                symbol, geometry = launch.traced.name, launch.traced.geometry
+                original = Original(name_of(symbol), symbol, launch.handle, self._ptx, self._ptx_with_lines)
+                # In front of a call's first launch are our own kernels.
+                self.scheduling.see(original, replace(geometry, is_dependent=geometry.is_dependent and number > 0))
+
+    def _ptx(self) -> Sequence[str]:
+        """Return the PTX of the library's kernels."""
+        if self._embedded_ptx is None:
+            self._embedded_ptx = ptx_modules(self._file())
+        return self._embedded_ptx
+
+    def _ptx_with_lines(self) -> Sequence[str]:
+        return self._ptx()
 
     def _blame(self, fault: KernelFaultError) -> None:
         self._heartbeat.blame(fault.reason, str(fault))

@@ -1,7 +1,6 @@
-"""A second build of a kernel's sources, whose threads run in another order."""
+"""A second build of a kernel's OpenCL sources, whose work-items run in reverse order."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from enum import Enum
 from pathlib import Path
@@ -10,11 +9,9 @@ from kernelgate._launch.heartbeat import Heartbeat
 from kernelgate._launch.launcher_image import Launch
 from kernelgate.receipts._format.math_flags import fast_math_flags
 from kernelgate.runners._api.device import Capability, Function, Image, ImageDevice
-from kernelgate.runners._api.limits import limit_faults, with_room
 from kernelgate.runners._errors import DeviceLostError, KernelFaultError
-from kernelgate.runners._sources import delayed_warps
 from kernelgate.runners._sources.reversed_items import WithReversedItems, with_reversed_items
-from kernelgate.runners._sources.sources import CUDA_SUFFIXES, Source
+from kernelgate.runners._sources.sources import Source
 
 _WAIVE = "or check it with --kg-deep and waive this check in the policy"
 
@@ -23,27 +20,29 @@ class Order(Enum):
     """An order for the threads of a launch."""
 
     REVERSED = "reversed"
-    EVEN_WARPS_LATE = "even"
-    ODD_WARPS_LATE = "odd"
     #: The device's own order in the second build, which may round in another way than the first.
     USUAL = "usual"
 
 
-class Reordering(ABC):
+class Reordering:
     """The second builds. No receipt pins their images: they only ever show a fault in the sources that it does pin."""
 
-    #: The orders to try. It is empty if no source has a second build.
-    orders: tuple[Order, ...]
     #: What they do, for a failure's message.
-    description: str
+    description = "work-items or groups in reverse order"
 
-    def __init__(self, device: ImageDevice, heartbeat: Heartbeat, cache: Path) -> None:
+    def __init__(self, sources: Sequence[Source], device: ImageDevice, heartbeat: Heartbeat, cache: Path) -> None:
         self._device, self._heartbeat, self._cache = device, heartbeat, cache
         #: Each build's image, or why it has none.
         self._images: dict[Source, Image | KernelFaultError] = {}
         self._functions: dict[tuple[Source, str], Function | None] = {}
         self._notes: dict[str, None] = {}
         self._gaps: dict[str, None] = {}
+        for source in sources:
+            if source.path.suffix != ".cl":
+                self._notes[f"{source.path.name} in one order only, since it is a ready image"] = None
+        self._builds = {source: self._build(source) for source in sources if source.path.suffix == ".cl"}
+        #: The orders to try. It is empty if no source has a second build.
+        self.orders = (Order.REVERSED,) if self._builds else ()
 
     @property
     def notes(self) -> list[str]:
@@ -69,13 +68,6 @@ class Reordering(ABC):
                 self._gaps[f"{gap}: mend that, {_WAIVE}"] = None
             return launch.function
 
-    def note_other_bits(self) -> None:  # noqa: B027
-        """Hear that the second build gives other bits than the first, in the same order."""
-
-    @abstractmethod
-    def _second_function(self, source: Source, launch: Launch, order: Order) -> Function | None:
-        """Return None if a source needs no second build. Raises `KernelFaultError` if it fails."""
-
     def _load(self, build: Source) -> Image | KernelFaultError:
         if build not in self._images:
             try:
@@ -99,22 +91,6 @@ class Reordering(ABC):
             raise KernelFaultError("compile-error", f"it has no {name}")
         return function
 
-    def _note_ready_images(self, sources: Sequence[Source], *suffixes: str) -> list[Source]:
-        """Note each file that has no source code to rewrite, and return the others."""
-        for source in sources:
-            if source.path.suffix not in suffixes:
-                self._notes[f"{source.path.name} in one order only, since it is a ready image"] = None
-        return [source for source in sources if source.path.suffix in suffixes]
-
-
-class _Reversed(Reordering):
-    description = "work-items or groups in reverse order"
-
-    def __init__(self, sources: Sequence[Source], device: ImageDevice, heartbeat: Heartbeat, cache: Path) -> None:
-        super().__init__(device, heartbeat, cache)
-        self._builds = {source: self._build(source) for source in self._note_ready_images(sources, ".cl")}
-        self.orders = (Order.REVERSED,) if self._builds else ()
-
     def _build(self, source: Source) -> WithReversedItems:
         on_vectors = Capability.VECTOR_SUB_GROUPS in self._device.capabilities
         build = with_reversed_items(source, fast_math_flags(source.options), on_vectors=on_vectors)
@@ -123,6 +99,7 @@ class _Reversed(Reordering):
         return build
 
     def _second_function(self, source: Source, launch: Launch, order: Order) -> Function | None:
+        """Return None if a source has no second build. Raises `KernelFaultError` if that fails."""
         if (build := self._builds.get(source)) is None:
             return None
         function = self._find(build if order is Order.REVERSED else build.in_usual_order(), launch.function.name)
@@ -141,75 +118,8 @@ class _Reversed(Reordering):
         return function
 
 
-class _DelayedWarps(Reordering):
-    description = "every other warp late after each barrier"
-
-    def __init__(
-        self,
-        sources: Sequence[Source],
-        device: ImageDevice,
-        heartbeat: Heartbeat,
-        cache: Path,
-        set_up: Sequence[tuple[Source, Launch]],
-    ) -> None:
-        super().__init__(device, heartbeat, cache)
-        rebuilt = list(filter(delayed_warps.may_have_barriers, self._note_ready_images(sources, *CUDA_SUFFIXES)))
-        self._with_variables = list(filter(delayed_warps.has_variables, rebuilt))
-        # All the kernels that share a variable must be in one build, so that one is capped from the start.
-        self._builds = {
-            source: delayed_warps.with_delayed_warps(source, capped=source in self._with_variables)
-            for source in rebuilt
-        }
-        self.orders = (Order.EVEN_WARPS_LATE, Order.ODD_WARPS_LATE) if rebuilt else ()
-        for source, launch in set_up:
-            if source in rebuilt:
-                self.function(source, launch, Order.USUAL).launch(launch.geometry, launch.arguments)
-
-    def note_other_bits(self) -> None:
-        for source in self._with_variables:
-            self._gaps[
-                f"the second build of {source.path.name} gives other bits, so its __device__ variables may be unset: "
-                f"fill them in setup= or in every call, {_WAIVE}"
-            ] = None
-
-    def _second_function(self, source: Source, launch: Launch, order: Order) -> Function | None:
-        if source not in self._builds:
-            return None
-        name, threads = launch.function.name, math.prod(launch.geometry.threads)
-        function = self._find(self._builds[source], name)
-        if function.resources.max_threads < threads:
-            function = self._find(delayed_warps.with_delayed_warps(source, capped=True), name)
-        if function.resources.max_threads < threads:
-            raise KernelFaultError("registers", f"{name} then takes only {function.resources.max_threads} threads")
-        # More registers may leave no room for a cooperative grid, or for a cluster.
-        registers = launch.function.resources.registers
-        if self._misfit(function, launch) and registers and source not in self._with_variables:
-            function = self._find(delayed_warps.with_delayed_warps(source, capped=True, registers=registers), name)
-        if misfit := self._misfit(function, launch):
-            raise misfit
-        self._notes[self.description] = None
-        pauses = delayed_warps.pauses(even=order is Order.EVEN_WARPS_LATE, odd=order is Order.ODD_WARPS_LATE)
-        function.write_variable(delayed_warps.PAUSES, pauses)
-        return function
-
-    def _misfit(self, function: Function, launch: Launch) -> KernelFaultError | None:
-        """Say why a second build cannot take a launch's attributes, if it cannot."""
-        if not launch.geometry.has_attributes:
-            return None
-        limits = self._device.limits
-        return next(iter(limit_faults(with_room(function, launch.geometry, limits), limits)), None)
-
-
 def reordering_for(
-    sources: Sequence[Source],
-    device: ImageDevice,
-    heartbeat: Heartbeat,
-    cache: Path,
-    set_up: Sequence[tuple[Source, Launch]],
+    sources: Sequence[Source], device: ImageDevice, heartbeat: Heartbeat, cache: Path
 ) -> Reordering | None:
-    """Return the second builds that a device can run, if any. `set_up` has the launches that `setup` made."""
-    if Capability.DELAYED_WARPS in device.capabilities:
-        return _DelayedWarps(sources, device, heartbeat, cache, set_up)
-    if Capability.FIXED_ORDER in device.capabilities:
-        return _Reversed(sources, device, heartbeat, cache)
-    return None
+    """Return the second builds, on a device that always runs work-items in one order."""
+    return Reordering(sources, device, heartbeat, cache) if Capability.FIXED_ORDER in device.capabilities else None

@@ -138,7 +138,9 @@ class TorchHarness(Harness):
         where = tuple(sorted(shape.items()))
         scope = where if shape in self.kernel.served and not conditions.is_generalised else _EDGE_SHAPES
         try:
-            watching = loaded_code.watching_triton(self._on_triton_launch)
+            watching = loaded_code.watching_triton(
+                self._on_triton_launch, self.scheduling.see if self.scheduling else None
+            )
             with self._time_limit(), self._own_state(scope, where), watching, user_code():
                 returned = self.device.call(lambda: self._launch(arguments, conditions))
         finally:

@@ -18,20 +18,3 @@ FUNCTION float through_f16(float value) {
 FUNCTION void add_atomically(float* total, float term) { atomicAdd(total, term); }
 
 #include "subjects.h"
-
-#ifdef REUSED_SLOT
-// The first warp clears a slot so long after the second has read it that no barrier seems to be needed.
-KERNEL reused_slot(const float* x, float* y, int n) {
-    __shared__ volatile float slot;
-    float total = 0;
-    for (int i = 0; i < n && THREAD == 0; i++) total += x[GROUP * n + i];
-    if (THREAD == 0) slot = total;
-    BARRIER();
-    if (THREAD == 32) y[GROUP] = slot;
-#ifndef FAULT_LACKS_BARRIER
-    BARRIER();
-#endif
-    for (int i = 0; i < 200 && THREAD == 0; i++) slot = slot;
-    if (THREAD == 0) slot = 0;
-}
-#endif

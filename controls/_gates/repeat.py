@@ -130,17 +130,3 @@ def tiled_sum(image: Any, x: Any, y: Any, rows: int, n: int) -> None:
 )
 def sum_of_sub_groups(image: Any, x: Any, y: Any, rows: int, n: int) -> None:
     image.relayed_sum[rows, 16](x, y, n)
-
-
-@kg.kernel(
-    ref.row_sum(dtype="f32"),
-    source="cuda.cu",
-    options=["-DREUSED_SLOT"],
-    served=[{"rows": 2, "n": 64}],
-    dims={"rows": only(2)},
-    controls=[
-        fault("barrier_hidden_by_timing", 2, "order-dependent", "LACKS_BARRIER", needs=[Capability.DELAYED_WARPS])
-    ],
-)
-def reused_slot(image: Any, x: Any, y: Any, rows: int, n: int) -> None:
-    image.reused_slot[rows, 64](x, y, n)

@@ -11,6 +11,7 @@ from kernelgate._declare.options import CheckFeature, ChipFault
 from kernelgate.controls._library.build import library_for
 from kernelgate.controls._shared import (
     TO_READ_SHARED_POISON,
+    TO_SCHEDULE,
     TO_TOUCH_A_PAGE,
     TO_TRY_ONE_HOT_ROWS,
     Needs,
@@ -24,6 +25,7 @@ _NEEDS: dict[str, Needs] = {
     "discarded_read_past_the_end": TO_TOUCH_A_PAGE,
     "shared_slot_trusted": TO_READ_SHARED_POISON,
     "variance_off_within_drift": TO_TRY_ONE_HOT_ROWS,
+    "barrier_hidden_by_timing": TO_SCHEDULE,
     "spare_kernel": [CheckFeature.UNLAUNCHED_IS_ERROR],
 }
 
@@ -52,6 +54,10 @@ def _dot_products(lib: Any, a: Any, b: Any, c: Any, m: int, n: int, k: int, stre
 
 def _staged_sum(lib: Any, x: Any, y: Any, rows: int, n: int, stream: Any, fault: str = "") -> None:
     lib.staged_sum(x, y, rows, n, n, _CHIP_SHARED_BYTES, stream, fault)
+
+
+def _relay(lib: Any, x: Any, y: Any, stream: Any, fault: str = "") -> None:
+    lib.relay(x, y, stream, fault)
 
 
 def _largest_sum(lib: Any, device: Any, x: Any, y: Any, rows: int, n: int, stream: Any, fault: str = "") -> None:
@@ -121,6 +127,7 @@ def _declare_for_cuda(declare: Callable[..., Any]) -> None:
     small = {"rows": 2, "n": 64}
     declare(_row_sum, _ROW_SUM, 2, {"launch_on_default_stream": "stream"}, small)
     declare(_staged_sum, _ROW_SUM, 2, {"shared_slot_trusted": "reads-poison", "barrier_left_out": "race"}, small)
+    declare(_relay, _ROW_SUM, 2, {"barrier_hidden_by_timing": "order-dependent"}, {"rows": 1, "n": 1})
     declare(_row_sum, _ROW_SUM, 3, {"launch_error_swallowed": "threads"}, small)
     limits = {
         "too_many_threads": "threads",

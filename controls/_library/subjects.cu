@@ -22,7 +22,7 @@ extern "C" EXPORT const char source_sha256[] = SOURCE_SHA256;
     X(shared_slot_trusted) X(barrier_left_out) X(lost_tail) X(stride_forgotten) X(other_order) \
     X(launch_error_swallowed) X(store_truncates) X(norm_summed_in_bf16) X(dot_summed_in_f16) \
     X(operands_cut_to_tf32) X(variance_off_within_drift) X(too_many_threads) X(too_much_shared_memory) \
-    X(shared_memory_not_asked_for) X(no_groups) X(spare_kernel)
+    X(shared_memory_not_asked_for) X(no_groups) X(spare_kernel) X(barrier_hidden_by_timing)
 
 #define AS_ENUM(name) name,
 enum Fault { no_fault, FAULTS(AS_ENUM) };
@@ -159,10 +159,25 @@ __global__ void staged(const float* x, float* y, int n, Fault fault) {
     }
 }
 
+// The first warp clears a slot so long after the second has read it that no barrier seems to be needed.
+__global__ void relayed(const float* x, float* y, Fault fault) {
+    __shared__ volatile float slot;
+    if (threadIdx.x == 0) slot = *x;
+    __syncthreads();
+    if (threadIdx.x == 32) *y = slot;
+    if (fault != barrier_hidden_by_timing) __syncthreads();
+    if (threadIdx.x >= 32) return;
+    for (const long long start = clock64(); clock64() - start < 60000;) {}
+    if (threadIdx.x == 0) slot = 0;
+}
+
+EXPORT void relay(float* x, float* y, Stream stream, const char* name) { relayed<<<1, 64, 0, stream>>>(x, y, fault_named(name)); }
+
 // It ignores every error, as careless host code does.
 EXPORT void staged_sum(float* x, float* y, int rows, int n, int threads, int shared_bytes, Stream stream, const char* name) {
     const Fault fault = fault_named(name);
     if (fault != spare_kernel) run({ROW_MAX, no_fault, x, 0, 0, y, rows, n}, stream);
+    relay(x, y, stream, "");
     const int asked = fault == shared_memory_not_asked_for ? shared_bytes - 1 : shared_bytes;
     cudaFuncSetAttribute(staged, cudaFuncAttributeMaxDynamicSharedMemorySize, asked);
     if (fault == too_many_threads) threads++;

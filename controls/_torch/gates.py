@@ -13,6 +13,7 @@ import kernelgate as kg
 from kernelgate import references as ref
 from kernelgate.controls._shared import (
     TO_READ_SHARED_POISON,
+    TO_SCHEDULE,
     TO_TOUCH_A_PAGE,
     TO_TRY_ONE_HOT_ROWS,
     TO_USE_DYNAMO,
@@ -23,12 +24,14 @@ from kernelgate.controls._shared import (
 
 _turns = itertools.count()
 _ONLY_ON = {"stream": "cuda", "graph": "cuda", "grid": "cuda"}
+_RACES = ("barrier_left_out", "order_of_programs_trusted", "release_left_out")
 _NEEDS: dict[str, Needs] = {
     "discarded_read_past_the_end": TO_TOUCH_A_PAGE,
     "shared_slot_trusted": TO_READ_SHARED_POISON,
     "variance_off_within_drift": TO_TRY_ONE_HOT_ROWS,
     "miscompiled_past_the_recompile_limit": TO_USE_DYNAMO,
     "backend_error_suppressed": TO_USE_DYNAMO,
+    **dict.fromkeys(_RACES, TO_SCHEDULE),
 }
 
 
@@ -177,6 +180,12 @@ def _triton_dot(a: Any, b: Any, c: Any, fault: str = "") -> None:
     dot_products[grid](a, b, c, side_size=128, depth_size=512 if fault == "too_much_shared_memory" else 32, k=512)
 
 
+def _triton_relay(x: Any, y: Any, fault: str = "") -> None:
+    from kernelgate.controls._torch.triton_races import RACES, relay
+
+    relay[2,](x, y, x.new_zeros(66), RACES[fault], num_warps=2)
+
+
 _ROW_SUM = ref.row_sum(dtype="f32")
 _ONE_BATCH = {"rows": only(128)}
 
@@ -297,6 +306,14 @@ _declare(
 )
 # Without Triton, no PyTorch kernel has a launch for gate 5 to pass.
 if util.find_spec("triton"):
+    _declare(
+        _triton_relay,
+        _ROW_SUM,
+        2,
+        dict.fromkeys(_RACES, "order-dependent"),
+        served=[{"rows": 1, "n": 1}],
+        backends=["cuda"],
+    )
     _declare(
         _triton_dot,
         ref.linear(dtype="f16"),

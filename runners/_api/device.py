@@ -12,6 +12,7 @@ import numpy as np
 
 from kernelgate.references._formats import Array
 from kernelgate.runners._api.rows import Rows
+from kernelgate.runners._api.scheduler import Original, Scheduler
 from kernelgate.runners._api.tensor_maps import TensorMap
 from kernelgate.runners._sources.sources import Source
 
@@ -37,8 +38,12 @@ class Capability(Enum):
     FIXED_ORDER = auto()
     #: Work-items run side by side in vectors. A sub-group is one vector, and lies along the first axis.
     VECTOR_SUB_GROUPS = auto()
-    #: A second build can delay every other warp after each barrier.
-    DELAYED_WARPS = auto()
+    #: It has a `Scheduler`.
+    SCHEDULES = auto()
+    #: It has `cp.async`.
+    ASYNC_COPIES = auto()
+    #: It has dependent launches and bulk copies.
+    HOPPER = auto()
     #: It tells which chip it is.
     KNOWN_CHIP = auto()
     #: It is an Intel GPU, whose driver describes the card and each loaded kernel.
@@ -233,6 +238,8 @@ class Function(ABC):
     #: None where an image does not tell. Such a function is traced, and never launched.
     parameters: Sequence[Parameter] | None
     resources: Resources
+    #: What a `Scheduler` needs of it, on a device that has one.
+    original: Original | None = None
 
     @abstractmethod
     def launch(self, geometry: Geometry, arguments: Sequence[Argument]) -> None:
@@ -245,8 +252,8 @@ class Function(ABC):
         """
         return None
 
-    def write_variable(self, name: str, data: bytes) -> None:
-        """Set a global variable of the code that this function is part of, where the language has such."""
+    def with_code(self, handle: int) -> "Function":
+        """Return this function with the code of its second build."""
         raise NotImplementedError
 
 
@@ -304,6 +311,10 @@ class Device(ABC):
     @cached_property
     def poison_shared(self) -> SharedPoison | None:
         """The function that poisons shared memory, if the device keeps that for the next launch."""
+        return None
+
+    def scheduler(self, cache: Path) -> Scheduler | None:
+        """Make what runs kernels in other schedules, if the device can. Its builds stay loaded while it lives."""
         return None
 
     def leave_to_sanitizer(self) -> None:

@@ -1,7 +1,7 @@
 """What a driver implements so that a library's host code can run on its device."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from kernelgate.runners._api.device import Address, Block, Device, Traced
@@ -17,6 +17,8 @@ class HostLaunch:
     refusal: KernelFaultError | None = None
     #: Whether a library such as cuBLAS made it.
     is_vendors: bool = False
+    #: The driver's function, if it is loaded.
+    handle: int | None = None
 
 
 @dataclass
@@ -45,10 +47,13 @@ class LibraryDevice(Device):
     ordinal: int | None = None
 
     @contextlib.contextmanager
-    def watching(self, on_refusal: Callable[[KernelFaultError], None]) -> Iterator[HostActivity]:
+    def watching(
+        self, on_refusal: Callable[[KernelFaultError], None], swaps: Mapping[str, int] | None = None
+    ) -> Iterator[HostActivity]:
         """Record what host code does meanwhile, and wait for the device afterwards.
 
         `on_refusal` hears of a refused launch at once, since host code may answer one by ending the process.
+        `swaps` has the function that is launched in place of a kernel, by that kernel's symbol.
         """
         yield HostActivity()
 

@@ -13,7 +13,7 @@ from typing import Any
 from kernelgate.runners._sources.sources import Source
 
 # Increase this when the metadata stored beside a binary changes its meaning, or a key comes to give another binary.
-_FORMAT_VERSION = 3
+_FORMAT_VERSION = 4
 
 #: A binary, and metadata about it that JSON can hold.
 Compiled = tuple[bytes, Any]

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,6 +35,8 @@ class Binary(NamedTuple):
     data: bytes
     compiler: str = ""
     symbol: str | None = None
+    #: The PTX that it was made from, for each target.
+    ptx: Callable[[], Sequence[str]] = tuple
 
 
 def nvrtc_version() -> str:
@@ -60,7 +62,7 @@ def compile_source(source: Source, target: str, cache: Path, expression: str | N
     module = nvcc.compile_source(source, target, cache, expression)
     if expression is not None and expression not in module.kernels:
         raise CompileError(source.path.name, module.rejected.get(expression, f"{expression} is not a kernel"))
-    return Binary(module.data, module.compiler, module.kernels[expression][0] if expression else None)
+    return Binary(module.data, module.compiler, module.kernels[expression][0] if expression else None, module.ptx)
 
 
 def instances(source: Source, target: str, cache: Path) -> dict[str, Binary]:
@@ -72,7 +74,7 @@ def instances(source: Source, target: str, cache: Path) -> dict[str, Binary]:
 
     if (key := (source.scanned_digest, target, *names)) not in _REFUSED:
         try:
-            data, symbols = nvrtc.compile_instances(source, source.target_for(target), cache, names)
+            data, symbols, _ = nvrtc.compile_source(source, source.target_for(target), cache, *names)
         except CompileError as error:
             _REFUSED[key] = error
         else:
@@ -133,12 +135,12 @@ def _with_nvrtc(source: Source, target: str, cache: Path, expression: str | None
     from kernelgate.runners._compilers import nvrtc
 
     try:
-        data, symbol = nvrtc.compile_source(source, source.target_for(target), cache, expression)
+        program = nvrtc.compile_source(source, source.target_for(target), cache, *filter(None, [expression]))
     except CompileError as error:
         if expression is None:
             _REFUSED[source.scanned_digest, target] = error
         raise
-    return Binary(data, nvrtc.version(), symbol)
+    return Binary(program.data, nvrtc.version(), next(iter(program.symbols), None), lambda: [program.ptx])
 
 
 def _require_nvcc(source: Source, refusal: CompileError | UnavailableError) -> None:

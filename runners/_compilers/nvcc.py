@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -33,6 +34,7 @@ class Module:
     kernels: dict[str, tuple[str, list[Parameter]]]
     #: The compiler's log for each name that it did not take.
     rejected: dict[str, str]
+    ptx: Callable[[], Sequence[str]] = tuple
 
 
 def compile_source(source: Source, target: str, cache: Path, name: str | None = None) -> Module:
@@ -49,7 +51,7 @@ def compile_source(source: Source, target: str, cache: Path, name: str | None = 
     rejected = {
         each: built.rejected[text] for each, text in zip(names, mentions, strict=True) if text in built.rejected
     }
-    return replace(module, compiler=built.compiler.version, rejected=rejected)
+    return replace(module, compiler=built.compiler.version, rejected=rejected, ptx=built.ptx)
 
 
 @functools.lru_cache(maxsize=8)

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from cuda import pathfinder
 from cuda.bindings import nvrtc
@@ -44,6 +44,14 @@ _FOR_NVCC_ALONE = re.compile(
 )
 
 
+class Program(NamedTuple):
+    """A cubin, the symbol for each C++ expression, and the PTX that the cubin was made from."""
+
+    data: bytes
+    symbols: list[str]
+    ptx: str
+
+
 @functools.cache
 def version() -> str:
     try:
@@ -58,21 +66,17 @@ def knows(architecture: str) -> bool:
     return architecture.rstrip("af") in (f"sm_{number}" for number in _checked(nvrtc.nvrtcGetSupportedArchs())[0])
 
 
-def compile_source(source: Source, architecture: str, cache: Path, expression: str | None = None) -> Compiled:
-    """Return a source's cubin, and the symbol of the kernel that the C++ `expression` names, if given."""
-    binary, symbols = compile_instances(source, architecture, cache, [expression] if expression else [])
-    return binary, symbols[0] if symbols else None
-
-
-def compile_instances(source: Source, architecture: str, cache: Path, expressions: Sequence[str]) -> Compiled:
-    """Return one cubin with the kernels that C++ expressions name, and their symbols."""
+def compile_source(source: Source, architecture: str, cache: Path, *expressions: str) -> Program:
+    """Compile a source, with the kernels that C++ expressions name."""
 
     def build() -> Compiled:
         with readable(source) as plain:
-            return _compile(plain, source.text, architecture, expressions)
+            program = _compile(plain, source.text, architecture, expressions)
+        return program.data, (program.symbols, program.ptx)
 
     _learn_headers(source, architecture, cache)
-    return cached(cache, source, (version(), _toolkit_folders(), architecture, list(expressions)), build)
+    data, (symbols, ptx) = cached(cache, source, (version(), _toolkit_folders(), architecture, expressions), build)
+    return Program(data, symbols, ptx)
 
 
 def parameters(source: Source, architecture: str, cache: Path, names: Sequence[str]) -> dict[str, list[Parameter]]:
@@ -84,7 +88,7 @@ def parameters(source: Source, architecture: str, cache: Path, names: Sequence[s
     def build() -> Compiled:
         probes = [f"kernelgate_probe_of<{index}, {signatures.codes_of(name)}>" for index, name in enumerate(names)]
         with readable(source) as plain:
-            return b"", _compile(plain, f"{source.text}\n{_PROBE}", architecture, probes)[1]
+            return b"", _compile(plain, f"{source.text}\n{_PROBE}", architecture, probes).symbols
 
     _learn_headers(source, architecture, cache)
     _, symbols = cached(cache, source, (version(), _PROBE, architecture, list(names)), build)
@@ -98,7 +102,7 @@ def _learn_headers(source: Source, architecture: str, cache: Path) -> None:
     follow_macros(source, cache, key, lambda probe: _compile(probe, probe.text, architecture, []))
 
 
-def _compile(source: Source, text: str, architecture: str, expressions: Sequence[str]) -> Compiled:
+def _compile(source: Source, text: str, architecture: str, expressions: Sequence[str]) -> Program:
     headers = {
         spelling.encode(): f"#pragma once\n{body}".encode()
         for name, body in _STANDARD_HEADERS.items()
@@ -124,9 +128,10 @@ def _compile(source: Source, text: str, architecture: str, expressions: Sequence
             message = log.decode(errors="replace").replace(_NOWHERE, "").strip("\0\n ") or status.name
             raise CompileError(source.path.name, message)
         symbols = [_checked(nvrtc.nvrtcGetLoweredName(program, each.encode()))[0].decode() for each in expressions]
-        # A virtual architecture in the options gives PTX alone.
         binary = _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
-        return binary or _fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX), symbols
+        ptx = _fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
+        # A virtual architecture in the options gives PTX alone.
+        return Program(binary or ptx, symbols, ptx.rstrip(b"\0").decode(errors="replace"))
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

@@ -1,5 +1,6 @@
 """A source to an object file, by nvcc or the host's compiler. The files that the compiler lists key the cache."""
 
+import base64
 import contextlib
 import hashlib
 import json
@@ -8,6 +9,7 @@ import platform
 import re
 import tempfile
 import time
+import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,6 +46,11 @@ class ObjectFile:
     rejected: dict[str, str]
     #: The PyTorch that it was built against, if it needs one.
     pytorch: PyTorch | None = None
+    packed_ptx: Sequence[str] = ()
+
+    def ptx(self) -> list[str]:
+        """Return the PTX that nvcc made on the way, for each target, whether or not the object holds it."""
+        return [zlib.decompress(base64.b64decode(each)).decode(errors="replace") for each in self.packed_ptx]
 
 
 def compile_object(
@@ -98,10 +105,11 @@ def _compile_against(
 
     def build() -> Compiled:
         started = time.time()
-        data, rejected, read = _compile(source, command, last, prelude, additions, is_nvcc=target is not None)
+        data, rejected, read, ptx = _compile(source, command, last, prelude, additions, is_nvcc=target is not None)
         # A file that was saved meanwhile may not be what the compiler saw.
         digests = {str(path): "" if started < path.stat().st_mtime < time.time() else _digest(path) for path in read}
-        return data, {"rejected": rejected, "read": digests}
+        packed = [base64.b64encode(zlib.compress(each, 1)).decode() for each in ptx]
+        return data, {"rejected": rejected, "read": digests, "ptx": packed}
 
     entry = entry_path(cache, key)
     if failure := _FAILED.get(entry):
@@ -123,7 +131,7 @@ def _compile_against(
     ]
     own = [path for path in map(Path, record["read"]) if path != source.path and not _is_tools(path, tools)]
     source.learn(listed_headers=tuple(sorted(own)))
-    return ObjectFile(data, compiler, record["rejected"], torch)
+    return ObjectFile(data, compiler, record["rejected"], torch, record["ptx"])
 
 
 def link_options(source: Source) -> list[str]:
@@ -158,8 +166,11 @@ def _options(source: Source, target: str | None, torch: PyTorch | None, *, has_t
 
 def _compile(
     source: Source, command: list[str], last: list[Path], prelude: str, additions: Sequence[str], *, is_nvcc: bool
-) -> tuple[bytes, dict[str, str], list[Path]]:
-    """Run the compiler, and again without each addition that it rejects. Return the object, those, and its inputs."""
+) -> tuple[bytes, dict[str, str], list[Path], list[bytes]]:
+    """Run the compiler, and again without each addition that it rejects.
+
+    Return the object, those additions, its inputs and its PTX.
+    """
     rejected: dict[str, str] = {}
     with tempfile.TemporaryDirectory(prefix="kernelgate-") as temporary, _with_edited_headers(source) as mirror:
         folder = Path(temporary).resolve()
@@ -175,6 +186,7 @@ def _compile(
             (folder / f"link{index}").symlink_to(each)
             search.append(f"{'-Xcompiler=' if is_nvcc else ''}{option}{folder}/link{index}")
         outputs = ["-MD", "-MF", str(folder / "read"), "-c", str(unit), "-o", str(folder / "object")]
+        outputs += ["--keep", f"--keep-dir={folder}"] if is_nvcc else []
         while True:
             kept = {index: text for index, text in enumerate(additions) if text not in rejected}
             lines = [f'#line 1 "{_ADDITION}{index}"\n{text}' for index, text in kept.items()]
@@ -197,17 +209,18 @@ def _compile(
         if mirror is not None:
             read = {*filter(lambda path: not path.is_relative_to(mirror.root), read), *source.headers}
         inputs = [path for path in sorted(read) if not path.is_relative_to(folder) and path.is_file()]
-        return (folder / "object").read_bytes(), rejected, inputs
+        ptx = [path.read_bytes() for path in sorted(folder.glob("*.ptx"))]
+        return (folder / "object").read_bytes(), rejected, inputs, ptx
 
 
 @contextlib.contextmanager
 def _with_edited_headers(source: Source) -> Iterator[Mirrored | None]:
-    """Give a mirror of the headers if a second build edits one, or one is in an encoding that no compiler reads."""
+    """Give a mirror of the headers if a mutant replaces one, or one is in an encoding that no compiler reads."""
     is_readable = source.embeds_files or all(map(_is_utf_8, source.headers.values()))
     if is_readable and not source.has_edited_headers:
         yield None
     else:
-        with mirrored(source, source.text, source.plain_options, source.edit_header) as mirror:
+        with mirrored(source, source.text, source.plain_options) as mirror:
             yield mirror
 
 

@@ -32,7 +32,7 @@ def target_of(text: str) -> str | None:
     return found[1] if found else None
 
 
-def assemble(text: str, name: str, architecture: str, cache: Path) -> bytes:
+def assemble(text: str, name: str, architecture: str, cache: Path, *options: str) -> bytes:
     """Return the cubin of PTX `text` for an architecture. `name` is what messages call the text."""
     target = target_of(text)
     if target is not None and target.rstrip("af") == architecture:
@@ -41,7 +41,8 @@ def assemble(text: str, name: str, architecture: str, cache: Path) -> bytes:
     def build() -> Compiled:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "in.ptx").write_text(text)
-            result = run_tool([find_tool("ptxas"), f"-arch={architecture}", "-o", "out", "in.ptx"], Path(folder))
+            command = [find_tool("ptxas"), f"-arch={architecture}", *options, "-o", "out", "in.ptx"]
+            result = run_tool(command, Path(folder))
             if not result.status:
                 return Path(folder, "out").read_bytes(), None
         log = result.output.replace("in.ptx", name)
@@ -51,4 +52,4 @@ def assemble(text: str, name: str, architecture: str, cache: Path) -> bytes:
             raise KernelFaultError("no-code", f"{name} is PTX for {target}, which does not run there\n{log}")
         raise CompileError(name, log)
 
-    return cached_by(cache, (version(), architecture, hashlib.sha256(text.encode()).hexdigest()), build)[0]
+    return cached_by(cache, (version(), architecture, *options, hashlib.sha256(text.encode()).hexdigest()), build)[0]

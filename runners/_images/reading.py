@@ -50,6 +50,11 @@ def ptx_kernels(code: Code) -> list[str]:
     return [symbol.decode() for symbol in _PTX_ENTRY.findall(code.read())]
 
 
+def ptx_modules(source: Path | bytes) -> list[str]:
+    """Return all the PTX in a file. Raises only `ImageError`."""
+    return [code.read().decode(errors="replace") for code in codes(source) if code.kind == "ptx"]
+
+
 def _in_binary(span: Span, depth: int) -> Iterator[Code] | None:
     """Return the images in a span, or None if it starts with no known magic number."""
     head = span.peek(0, len(bundle.MAGIC))

@@ -59,12 +59,12 @@ def readable(source: Source) -> Iterator[Source]:
     if (is_plain and not source.has_edited_headers) or source.embeds_files:
         yield source
     else:
-        with mirrored(source, source.text, source.plain_options, source.edit_header) as mirror:
+        with mirrored(source, source.text, source.plain_options) as mirror:
             yield mirror
 
 
 @contextlib.contextmanager
-def mirrored(source: Source, text: str, options: list[str], rewrite: Callable[[str], str]) -> Iterator[Mirrored]:
+def mirrored(source: Source, text: str, options: list[str], rewrite: Callable[[str], str] = str) -> Iterator[Mirrored]:
     """Give a source of this text and these options, which finds each header as `rewrite` leaves it."""
     with tempfile.TemporaryDirectory(prefix="kernelgate-") as temporary:
         root = Path(temporary)

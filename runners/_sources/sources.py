@@ -121,17 +121,10 @@ class Source:
             text = text.replace(old, new)
         return text
 
-    def edit_header(self, text: str) -> str:
-        """Return what a compiler is given for a header's text. A second build may rewrite it."""
-        return text
-
     @property
     def has_edited_headers(self) -> bool:
         """Whether a compiler must be given other text than some header's file holds."""
-        texts = map(decode, self.headers.values())
-        return any(path in self.headers for path, _ in self.replaced) or any(
-            self.edit_header(text) != text for text in texts
-        )
+        return any(path in self.headers for path, _ in self.replaced)
 
     def _in_place_of(self, path: Path) -> bytes | None:
         return next((text.encode() for each, text in self.replaced if each == path.resolve()), None)

@@ -28,7 +28,7 @@ LAYERS = {
     ],
     "runners": [
         "_errors",
-        "_sources",
+        "_sources _ptx",
         "_api",
         "_registry",
         "_images",

@@ -25,6 +25,7 @@ from kernelgate._project.settings import find_project
 from kernelgate.receipts._render.status_lines import Row, _Terminal
 from kernelgate.references._errors import DeclarationError
 from kernelgate.runners._chips.table import built_in
+from kernelgate.runners._ptx.schedules import Late
 
 from support.block_kernels import SOURCE as BLOCK_LINEAR
 from support.commands import command
@@ -34,6 +35,7 @@ from support.listings import listing
 from support.paths import ROOT
 from support.projects import checker
 from support.sample_receipts import program
+from support.scheduled_gpu import Gpu, repeat_gate
 from support.sources import lines
 from support.tools import need
 
@@ -420,6 +422,12 @@ OpExecutionMode %main LocalSize 1 1 1
 OpReturn
 OpFunctionEnd
 """
+
+
+@walk("races.md")
+def races(page):
+    (finding,) = repeat_gate(page.project, Gpu(Late.STORES, 15)).findings
+    page.shows("no fence", "\n".join([finding.summary, *finding.lines]))
 
 
 @walk("launches.md")

@@ -8,6 +8,7 @@ import numpy as np
 from kernelgate._failures import shared_memory
 from kernelgate._failures.reproducer import add_reproducer, run_with_reproducer
 from kernelgate._failures.shrink import Failure, Probe
+from kernelgate._gates.repeat.schedules import EXPLANATIONS, explain
 from kernelgate._inputs.cases import Case
 from kernelgate._judge.bitwise import Difference, first_unequal
 from kernelgate._judge.check import CheckContext, Finding
@@ -16,6 +17,7 @@ from kernelgate._launch.harness import Conditions, LaunchResult
 from kernelgate._launch.thread_order import Order
 from kernelgate.runners._api.device import Placement
 from kernelgate.runners._memory.guarded import NAN
+from kernelgate.runners._ptx.schedules import Schedule
 
 # How often a difference must come and go with its suspected cause before the cause is believed.
 _CONFIRMATIONS = 4
@@ -45,6 +47,8 @@ class Comparer:
     def __init__(self, context: CheckContext) -> None:
         self._context = context
         self.launches = 0
+        #: The latest case that has run in the usual order of a second build, and its result.
+        self._usual: tuple[Case, LaunchResult] | None = None
 
     def run(self, case: Case, conditions: Conditions) -> LaunchResult | None:
         """Launch a case. Return None if the check is finished, or the launch was refused or faulted."""
@@ -65,7 +69,7 @@ class Comparer:
             return
         result = result.kept()
         if conditions.order:
-            if (usual := self._in_second_build(case, baseline)) is None:
+            if (usual := self._in_second_build(case, conditions)) is None:
                 return
             baseline, differences = usual, _differences(usual, result)
         pair = _Pair(case, baseline, result, conditions, after_other_inputs)
@@ -78,14 +82,25 @@ class Comparer:
             if context.add(finding):
                 add_reproducer(context, finding, _failure(case, difference, baseline, pair.changed), probe)
 
-    def _in_second_build(self, case: Case, baseline: LaunchResult) -> LaunchResult | None:
+    def _in_second_build(self, case: Case, conditions: Conditions) -> LaunchResult | None:
         """Launch a case in the usual order of the second build, whose bits may rightly differ from the first's."""
-        reordering, result = self._context.harness.reordering, self.run(case, Conditions(order=Order.USUAL))
-        if result is None:
-            return None
-        if reordering is not None and _differences(baseline, result):
-            reordering.note_other_bits()
-        return result.kept()
+        if self._usual is None or self._usual[0] is not case:
+            result = self.run(case, _baseline_for(conditions))
+            self._usual = (case, replace(result.kept(), buffers={}, scratch=[])) if result else None
+        return self._usual[1] if self._usual else None
+
+    def _race(self, pair: _Pair, name: str, line: str, schedule: Schedule) -> Finding:
+        """Return the finding for an output that a schedule changes."""
+        scheduling = self._context.harness.scheduling
+        assert scheduling is not None
+
+        def differs(narrowed: Schedule) -> bool:
+            return not self._reproduces(pair.case, name, [(Conditions(order=narrowed), pair.baseline)])
+
+        is_read = not self._context.is_control and "order-dependent" not in self._context.known_reasons
+        explanation, site = explain(scheduling, schedule, differs) if is_read else (EXPLANATIONS[schedule.late], "")
+        lines = [f"{line} {explanation.circumstance}", *filter(None, [site]), explanation.advice]
+        return Finding("order-dependent", f"{name} {explanation.summary}", name, lines)
 
     def _diagnose(self, pair: _Pair, difference: Difference) -> Finding:
         """Return the finding for a difference, with the reason that more launches bear out."""
@@ -101,6 +116,8 @@ class Comparer:
         is_known = conditions.order is not None and "unrepeatable" in context.known_reasons
         if is_known or not self._follows_conditions(pair, name):
             return Finding("unrepeatable", f"{name} changes from one launch to the next", name, [line, _REPEAT_ADVICE])
+        if isinstance(conditions.order, Schedule):
+            return self._race(pair, name, line, conditions.order)
         if conditions.order and context.harness.reordering:
             lines = [f"{line} with {context.harness.reordering.description}", _ORDER_ADVICE]
             return Finding("order-dependent", f"{name} depends on which work-item runs first", name, lines)
@@ -166,6 +183,8 @@ def _differences(first: LaunchResult, second: LaunchResult) -> list[Difference]:
 
 def _baseline_for(conditions: Conditions) -> Conditions:
     """Return the conditions to compare with. Another order has a build of its own, whose bits may rightly differ."""
+    if isinstance(conditions.order, Schedule):
+        return Conditions(order=Schedule())
     return Conditions(order=Order.USUAL if conditions.order else None)
 
 
@@ -184,6 +203,9 @@ def _difference_probe(context: CheckContext, name: str, conditions: Conditions) 
     guarded = replace(conditions, placement=Placement.GUARDED)
 
     def probe(case: Case) -> Failure | None:
+        if isinstance(conditions.order, Schedule):
+            # Only the kernels of the call before get second builds.
+            context.harness.run(case.stored, case.shape, Conditions())
         first = context.harness.run(case.stored, case.shape, _baseline_for(conditions)).kept()
         second = context.harness.run(case.stored, case.shape, guarded).kept()
         difference = first_unequal(name, first.stored[name], second.stored[name])

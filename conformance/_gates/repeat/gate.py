@@ -4,11 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from kernelgate._declare.builtin_controls import controls_in
 from kernelgate._failures import saved
 from kernelgate._gates.repeat.batch_invariance import check_batch_invariance
 from kernelgate._gates.repeat.differences import Comparer
 from kernelgate._gates.repeat.race_check import check_races
 from kernelgate._gates.repeat.returned import check_returned_outputs
+from kernelgate._gates.repeat.schedules import Schedules
 from kernelgate._gates.repeat.streams import check_streams
 from kernelgate._inputs import pattern_sets
 from kernelgate._inputs.cases import Case
@@ -29,6 +31,8 @@ _LARGE_COST = 1 << 22
 # A served shape is repeated until one of these is reached.
 _REPEAT_BUDGET = 1 << 24
 _MOST_REPEATS = 128
+# No built-in control is left to chance.
+_CONTROL_REPEATS = 8
 # About half of all sums round alike in both orders, and a small shape has few sums.
 _MOST_CANCELLING_CASES = 16
 _CANCELLING_BUDGET = 1 << 18
@@ -45,10 +49,10 @@ def run(context: CheckContext) -> GateResult:
 
     It is unproven if a part that this device should manage did not run.
     """
-    kernel, repeats = context.kernel, _Repeats(context)
     if case := saved.load(context):
         # It is not counted, so that the metrics do not depend on what is on disk.
-        _Repeats(context).check(case)
+        _Repeats(context).check(case, is_thorough=True)
+    kernel, repeats = context.kernel, _Repeats(context)
 
     shapes = [
         shape for shape in all_shapes(kernel) if shape in kernel.served or launch_cost(kernel, shape) <= _LARGE_COST
@@ -80,7 +84,7 @@ def run(context: CheckContext) -> GateResult:
 
     invariance = check_batch_invariance(context) if kernel.batch_invariant and not context.finished else ""
     streams = check_streams(context) if context.harness.stream_modes and not context.finished else ""
-    races = check_races(context)
+    races = repeats.schedules.result() if repeats.schedules else check_races(context)
     beside = "unmapped pages" if context.harness.device.info.has_unmapped_pages else "guard zones"
     # A kernel that never ran may not even build.
     reordering = context.harness.reordering if repeats.shapes and not context.finished else None
@@ -116,12 +120,16 @@ class _Repeats:
         #: What the latest case left in its scratch buffers.
         self._stale_scratch: Sequence[Array] = ()
         self.shapes: set[str] = set()
+        is_builtin = context.is_control and bool(controls_in(context.kernel.file))
+        self._most_repeats = _CONTROL_REPEATS if is_builtin else _MOST_REPEATS
+        scheduling = context.harness.scheduling
+        self.schedules = Schedules(scheduling) if scheduling else None
 
     @property
     def launches(self) -> int:
         return self._comparer.launches
 
-    def check(self, case: Case) -> None:
+    def check(self, case: Case, *, is_thorough: bool = False) -> None:
         """Launch a case, and again with other poisons, placements and thread orders, and after other inputs."""
         kernel, shape, comparer = self._context.kernel, case.shape, self._comparer
         first = comparer.run(case, Conditions())
@@ -136,6 +144,9 @@ class _Repeats:
         cost, is_served = launch_cost(kernel, shape), shape in kernel.served
         for conditions in self._conditions(cost, is_served=is_served):
             comparer.compare(case, baseline, conditions)
+        if self.schedules and not self._context.finished:
+            for schedule in self.schedules.for_latest_call(is_thorough=is_thorough or is_served):
+                comparer.compare(case, baseline, Conditions(order=schedule))
         if earlier_scratch:
             comparer.compare(case, baseline, Conditions(stale_scratch=earlier_scratch))
         if (is_served and cost <= _LARGE_COST) or self._stale_scratch:
@@ -178,6 +189,6 @@ class _Repeats:
             if has_unmapped_pages:
                 poisoned.append(Conditions(ZERO, placement=at_start))
             return poisoned + reordered
-        repeats = min(_MOST_REPEATS, int(_REPEAT_BUDGET / cost)) if is_served else 0
+        repeats = min(self._most_repeats, int(_REPEAT_BUDGET / cost)) if is_served else 0
         poisoned = [Conditions(HUGE), Conditions(NEGATIVE, placement=at_end), Conditions(ZERO, placement=at_start)]
         return [Conditions()] * repeats + poisoned + reordered

@@ -1,74 +1,25 @@
 """Read PTX's functions and variables, ignoring comments, line tables, spacing, and the numbers of labels."""
 
 import re
-from collections.abc import Iterator
 
 from kernelgate._identity.code.graph import REST, CodeGraph, CodeNode, NodeKind
 from kernelgate._identity.code.names import ASSERT_HANDLERS, stable_name, without_folder
+from kernelgate.runners._ptx.reading import FUNCTION, HEADER, NAME, WORD, ptx_items, ptx_text
 
-_COMMENT = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
-_LINE_TABLE = re.compile(
-    r"\.loc\s+\d+\s+\d+\s+\d+(?:\s*,\s*function_name\s+[\w$.+]+\s*,\s*inlined_at\s+\d+\s+\d+\s+\d+)?"
-    r'|\.file\s+\d+\s+"[^"\n]*"(?:\s*,\s*\d+)*'
-    r"|\.section\s+\.debug_\w+\s*\{[^{}]*\}"
-)
-_HEADER = re.compile(r"\.(?:version\s+[\d.]+|target\s+\w+(?:\s*,\s*\w+)*|address_size\s+\d+)")
-_STRUCTURE = re.compile(r"[{};]")
-_BRACE = re.compile(r"[{}]")
-_WORD = r"[A-Za-z_$][\w$]*"
-_NAME = re.compile(rf"(?<![\w$.%])({_WORD})(?![\w$.])")
-_FUNCTION = re.compile(rf"\.(?:entry|func)\b\s*(?:\.attribute\s*\(.*?\)\s*\)\s*)?(?:\([^)]*\)\s*)?({_WORD})")
 _PARAMETER = re.compile(r"(.+)_param_(\d+)")
-_LABEL = re.compile(rf"(?<![\w$.:])({_WORD})\s*:(?!:)")
+_LABEL = re.compile(rf"(?<![\w$.:])({WORD})\s*:(?!:)")
 # Compilers number these across the file.
 _NUMBERED = re.compile(r"\$L__\w+|L?BB\d+_\d+|__local_depot\d+|prototype_\d+|\$L_brx_\d+")
 _SPACING = re.compile(r" (?![\w$%.])|(?<![\w$%.]) ")
 _LITERAL = re.compile(r"(.*\.b8 \S+)\[\d+\]=\{([\d,]+)\};")
 
 
-def ptx_text(data: bytes) -> str:
-    """Return PTX as text, without its comments and line tables."""
-    text = _COMMENT.sub(lambda found: found[1] or " ", data.decode(errors="replace"))
-    return _LINE_TABLE.sub(" ", text)
-
-
-def ptx_items(text: str) -> Iterator[tuple[str, str, str]]:
-    """Yield the name, declaration and body of each top-level item. A variable's body is empty."""
-    start = position = 0
-    while found := _STRUCTURE.search(text, position):
-        head, position = text[start : found.start()], found.end()
-        function = _FUNCTION.search(head)
-        if found[0] == "}":
-            raise ValueError("a brace closes nothing")
-        if found[0] == "{":
-            position = _end_of_block(text, position)
-            if function:
-                yield function[1], head, text[found.start() : position]
-                start = position
-        elif not (function and ".pragma" in head):
-            name = function or _NAME.search(head.partition("=")[0])
-            yield name[1] if name else "", text[start:position], ""
-            start = position
-    if text[start:].strip():
-        raise ValueError("it ends inside a statement")
-
-
-def _end_of_block(text: str, position: int) -> int:
-    """Return the position after the brace that closes the block which opened just before `position`."""
-    depth = 1
-    for brace in _BRACE.finditer(text, position):
-        depth += 1 if brace[0] == "{" else -1
-        if depth == 0:
-            return brace.end()
-    raise ValueError("a brace is never closed")
-
-
 def read_ptx(data: bytes, origin: str) -> CodeGraph:
     """Return the graph of a PTX module."""
     text = ptx_text(data)
     rest = CodeNode(REST, "constant")
-    rest.add("target", [_without_spacing(line) for line in _HEADER.findall(text)])
-    items = list(ptx_items(_HEADER.sub(" ", text)))
+    rest.add("target", [_without_spacing(line) for line in HEADER.findall(text)])
+    items = list(ptx_items(HEADER.sub(" ", text)))
     defined = {name for name, _, body in items if body}
     nodes: dict[str, CodeNode] = {}
     for name, head, _ in items:
@@ -92,14 +43,14 @@ def read_ptx(data: bytes, origin: str) -> CodeGraph:
 
 
 def _kind(declaration: str) -> NodeKind:
-    if ".extern" in declaration or _FUNCTION.search(declaration):
+    if ".extern" in declaration or FUNCTION.search(declaration):
         return "external"
     return "variable" if ".global" in declaration else "constant"
 
 
 def _without_unused_labels(body: str) -> str:
     """Remove the labels that nothing jumps to, which line tables bring."""
-    used = set(_NAME.findall(_LABEL.sub(" ", body)))
+    used = set(NAME.findall(_LABEL.sub(" ", body)))
     return _LABEL.sub(lambda label: label[0] if label[1] in used else " ", body)
 
 
@@ -121,7 +72,7 @@ def _renamed(text: str, node: CodeNode, nodes: dict[str, CodeNode], numbers: dic
             return f"$$param{parameter[2]}"
         return stable_name(word) or word
 
-    return _without_spacing(_NAME.sub(rename, text))
+    return _without_spacing(NAME.sub(rename, text))
 
 
 def _without_spacing(text: str) -> str:

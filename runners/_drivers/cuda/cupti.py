@@ -7,7 +7,7 @@ import ctypes
 import functools
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from ctypes import POINTER, Structure, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -95,6 +95,9 @@ class LaunchCall:
 class Listener(Protocol):
     """Is called within the host code's own call, where it must not call CUDA."""
 
+    #: The function that the driver is to launch in place of a kernel, by that kernel's symbol.
+    swaps: Mapping[str, int]
+
     def launched(self, call: LaunchCall) -> None: ...
 
     def asked_about_device(self) -> None: ...
@@ -111,6 +114,8 @@ class _RuntimeCall(threading.local):
 
     depth = 0
     has_reached_driver = False
+    #: The handle that the driver's launch was given, while another stands in its place.
+    swapped: int | None = None
 
 
 class Callbacks:
@@ -158,9 +163,17 @@ class Callbacks:
             listener.asked_about_device()
 
     def _on_driver_launch(self, listener: Listener, name: str, data: Any) -> None:
-        if data.site != _ENTER:
-            self._runtime_call.has_reached_driver = True
-            listener.launched(_read_launch(name, data, is_driver=True, is_through_runtime=self._runtime_call.depth > 0))
+        call = self._runtime_call
+        # The driver reads its parameters from here once we return.
+        parameters = _LAUNCHES[name].from_address(data.parameters) if data.parameters else None
+        if data.site == _ENTER:
+            if parameters and (other := listener.swaps.get((data.symbol or b"").decode(errors="replace"))):
+                call.swapped, parameters.handle = parameters.handle, other
+            return
+        if parameters and call.swapped is not None:
+            parameters.handle, call.swapped = call.swapped, None
+        call.has_reached_driver = True
+        listener.launched(_read_launch(name, data, is_driver=True, is_through_runtime=call.depth > 0))
 
     def _on_runtime_launch(self, listener: Listener, name: str, data: Any) -> None:
         call = self._runtime_call

@@ -1,9 +1,10 @@
 """NVIDIA GPUs through cuda-python's driver bindings."""
 
+import copy
 import ctypes
 import hashlib
-import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -24,25 +25,28 @@ from kernelgate.runners._api.device import (
     Parameter,
     Placement,
     Pointer,
-    Resources,
     Room,
     SharedPoison,
     Triple,
 )
 from kernelgate.runners._api.rows import Rows
+from kernelgate.runners._api.scheduler import Original, Scheduler
 from kernelgate.runners._api.tensor_maps import TensorMap
 from kernelgate.runners._compilers import cuda, nvrtc
 from kernelgate.runners._compilers.templates import instantiate
 from kernelgate.runners._drivers.cuda import attributes, pausing
 from kernelgate.runners._drivers.cuda.memory import CudaBlock, call
+from kernelgate.runners._drivers.cuda.modules import function_resources, load_module
+from kernelgate.runners._drivers.cuda.scheduler import CudaScheduler
 from kernelgate.runners._errors import KernelFaultError, UnavailableError
 from kernelgate.runners._images import symbols as cuda_symbols
+from kernelgate.runners._images.reading import ptx_modules
 from kernelgate.runners._memory import shared_poison
 from kernelgate.runners._memory.kernel_rows import KernelRows, RowKernels
 from kernelgate.runners._sources.sources import CUDA_SUFFIXES, Source
 
 _SHARED_BYTES_WITHOUT_OPT_IN = 48 * 1024
-_LOG_BYTES = 1 << 14
+_AMPERE = 8
 #: The reasons for which the driver refuses a launch, where its error tells one.
 REFUSALS = {"CUDA_ERROR_INVALID_CLUSTER_SIZE": "cluster", "CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE": "cooperative"}
 
@@ -64,7 +68,6 @@ def open_device(backend: str, index: int, deep: bool) -> Device:
 class CudaDevice(ImageDevice):
     """An NVIDIA GPU. Only a `fenced` one has unmapped pages, since each fault shows in the host's logs and alarms."""
 
-    capabilities = frozenset({Capability.DELAYED_WARPS})
     why_no_poison = "this GPU kept losing it between launches: run again when no other process is using the GPU"
 
     def __init__(self, index: int, *, fenced: bool) -> None:
@@ -74,6 +77,12 @@ class CudaDevice(ImageDevice):
         attribute = self._attribute
         self._architecture = f"sm_{attribute('COMPUTE_CAPABILITY_MAJOR')}{attribute('COMPUTE_CAPABILITY_MINOR')}"
         self.is_hopper_or_later = attribute("COMPUTE_CAPABILITY_MAJOR") >= attributes.HOPPER
+        found = {
+            Capability.SCHEDULES: True,
+            Capability.ASYNC_COPIES: attribute("COMPUTE_CAPABILITY_MAJOR") >= _AMPERE,
+            Capability.HOPPER: self.is_hopper_or_later,
+        }
+        self.capabilities = frozenset(capability for capability, is_there in found.items() if is_there)
         self.limits = Limits(
             threads=attribute("MAX_THREADS_PER_BLOCK"),
             threads_by_axis=(attribute("MAX_BLOCK_DIM_X"), attribute("MAX_BLOCK_DIM_Y"), attribute("MAX_BLOCK_DIM_Z")),
@@ -109,6 +118,15 @@ class CudaDevice(ImageDevice):
     def hold_launches(self) -> None:
         pausing.delay(CudaFunction.stream, pausing.HOLD_MICROSECONDS)
 
+    def scheduler(self, cache: Path) -> Scheduler | None:
+        if Capability.SCHEDULES not in self.capabilities:
+            return None
+        return CudaScheduler(self._index, self._architecture, self.limits.shared_bytes, cache)
+
+    def leave_to_sanitizer(self) -> None:
+        super().leave_to_sanitizer()
+        self.capabilities -= {Capability.SCHEDULES}
+
     def rows(self, block: Block, count: int) -> Rows:
         return KernelRows(self._row_kernels, block, count)
 
@@ -134,12 +152,12 @@ class CudaFunction(Function):
     #: Where it is launched. 0 is the default stream.
     stream = 0
 
-    def __init__(self, image: Image, name: str, handle: Any, parameters: list[Parameter]) -> None:
-        self._image = image  # The handle is valid for as long as this lives.
-        self.name = name
+    def __init__(self, original: Original, parameters: list[Parameter]) -> None:
+        self.original = original
+        self.name = original.name
         self.parameters = parameters
-        self._handle = handle
-        self.resources = function_resources(handle)
+        self._handle = driver.CUfunction(original.handle)
+        self.resources = function_resources(self._handle)
         self._rooms: dict[Geometry, Room] = {}
 
     def launch(self, geometry: Geometry, arguments: Sequence[Argument]) -> None:
@@ -166,9 +184,10 @@ class CudaFunction(Function):
             self._rooms[geometry] = attributes.room_for(self._handle, geometry, self._compiled_cluster)
         return self._rooms[geometry]
 
-    def write_variable(self, name: str, data: bytes) -> None:
-        address = call(driver.cuModuleGetGlobal, call(driver.cuFuncGetModule, self._handle), name.encode())
-        call(driver.cuMemcpyHtoD, address, data, len(data))
+    def with_code(self, handle: int) -> Function:
+        other = copy.copy(self)
+        other._handle = driver.CUfunction(handle)
+        return other
 
     @cached_property
     def _compiled_cluster(self) -> Triple | None:
@@ -182,28 +201,14 @@ class CudaFunction(Function):
             attributes.allow_large_clusters(self._handle)
 
 
-def function_resources(handle: Any) -> Resources:
-    """Ask the driver what the compiler gave a loaded function."""
-
-    def attribute(name: str) -> int:
-        number = getattr(driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
-        return int(call(driver.cuFuncGetAttribute, number, handle))
-
-    return Resources(
-        max_threads=attribute("MAX_THREADS_PER_BLOCK"),
-        shared_bytes=attribute("SHARED_SIZE_BYTES"),
-        spill_bytes=attribute("LOCAL_SIZE_BYTES"),
-        registers=attribute("NUM_REGS"),
-    )
-
-
 class _ReadyImage(Image):
     """An image that the driver loads as it is: PTX, a cubin or a fatbin."""
 
     def __init__(self, source: Source) -> None:
         self._ptx = source.text
         binary = source.text.encode() if source.path.suffix == ".ptx" else source.data
-        self._functions = _load_module(self, binary, source.path.name)
+        self._binary = binary
+        self._functions = load_module(self, binary, source.path.name)
         self.digests = {"": hashlib.sha256(binary).hexdigest()}
 
     def names(self) -> list[str]:
@@ -221,7 +226,8 @@ class _ReadyImage(Image):
             return None
         handle = self._functions[symbols[0]]
         parameters = cuda_symbols.parameters(symbols[0], _parameter_sizes(handle), self._ptx)
-        return CudaFunction(self, name, handle, parameters)
+        ptx = partial(ptx_modules, self._binary)
+        return CudaFunction(Original(name, symbols[0], int(handle), ptx, owner=self), parameters)
 
 
 class _CompiledImage(Image):
@@ -234,7 +240,8 @@ class _CompiledImage(Image):
         self.digests = {}
         #: The functions of each binary. One that nvcc has built holds many instances, which share its variables.
         self._modules: dict[bytes, dict[str, Any]] = {}
-        self._functions = self._load("", cuda.compile_source(source, architecture, cache).data)
+        self._plain = cuda.compile_source(source, architecture, cache)
+        self._functions = self._load("", self._plain.data)
 
     def names(self) -> list[str]:
         return sorted(cuda_symbols.name_of(symbol) for symbol in self._functions)
@@ -243,39 +250,28 @@ class _CompiledImage(Image):
         symbols = [symbol for symbol in self._functions if name in (symbol, cuda_symbols.name_of(symbol))]
         compile_by_name = partial(cuda.compile_source, self._source, self._architecture, self._cache)
         if len(symbols) == 1:
-            handle = self._functions[symbols[0]]
+            handle, ptx, expression = self._functions[symbols[0]], self._plain.ptx, None
         elif instance := instantiate(self._source, name, compile_by_name):
-            symbols = [instance.symbol or name]
+            symbols, ptx, expression = [instance.symbol or name], instance.ptx, name
             handle = self._load(name, instance.data)[symbols[0]]
         else:
             return None
         parameters = cuda.parameters(self._source, self._architecture, self._cache, name, self.names())
         if parameters is None:
             parameters = cuda_symbols.parameters(symbols[0], _parameter_sizes(handle), "")
-        return CudaFunction(self, name, handle, parameters)
+        with_lines = partial(self._ptx_with_lines, expression)
+        return CudaFunction(Original(name, symbols[0], int(handle), ptx, with_lines, owner=self), parameters)
+
+    def _ptx_with_lines(self, expression: str | None) -> Sequence[str]:
+        source = replace(self._source, options=(*self._source.options, "-lineinfo"))
+        return cuda.compile_source(source, self._architecture, self._cache, expression).ptx()
 
     def _load(self, name: str, binary: bytes) -> dict[str, Any]:
         self.digests[name] = hashlib.sha256(binary).hexdigest()
         if binary not in self._modules:
-            self._modules[binary] = _load_module(self, binary, self._source.path.name)
+            self._modules[binary] = load_module(self, binary, self._source.path.name)
             self.binaries = list(self._modules)
         return self._modules[binary]
-
-
-def _load_module(owner: Image, binary: bytes, file_name: str) -> dict[str, Any]:
-    """Load a module, and return each function's handle by symbol. It is unloaded when its owner is freed."""
-    log = bytearray(_LOG_BYTES)
-    options = [driver.CUjit_option.CU_JIT_ERROR_LOG_BUFFER, driver.CUjit_option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES]
-    status, module = driver.cuModuleLoadDataEx(binary + b"\0", len(options), options, [log, len(log)])
-    if status:
-        message = log.rstrip(b"\0").decode(errors="replace")
-        raise KernelFaultError("compile-error", f"the driver cannot load {file_name}: {status.name}\n{message}".strip())
-    weakref.finalize(owner, driver.cuModuleUnload, module).atexit = False
-    count = call(driver.cuModuleGetFunctionCount, module)
-    handles = call(driver.cuModuleEnumerateFunctions, count, module) if count else []
-    symbols = [call(driver.cuFuncGetName, handle) for handle in handles]
-    # Asking by name also loads a function, which the driver otherwise puts off.
-    return {symbol.decode(): call(driver.cuModuleGetFunction, module, symbol) for symbol in symbols}
 
 
 def _parameter_sizes(handle: Any) -> list[int]:

@@ -1,7 +1,7 @@
 """An NVIDIA GPU for a library's host code: its stream, and a record of what it launches."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,6 @@ from cuda.bindings import driver
 from kernelgate.runners._api.device import (
     Address,
     Block,
-    Capability,
     Device,
     Function,
     ImageDevice,
@@ -22,8 +21,9 @@ from kernelgate.runners._api.device import (
 from kernelgate.runners._api.host_code import HostActivity, HostLaunch, LibraryDevice
 from kernelgate.runners._api.limits import limit_faults
 from kernelgate.runners._drivers.cuda import cupti, pausing
-from kernelgate.runners._drivers.cuda.device import REFUSALS, CudaDevice, CudaFunction, device_names, function_resources
+from kernelgate.runners._drivers.cuda.device import REFUSALS, CudaDevice, CudaFunction, device_names
 from kernelgate.runners._drivers.cuda.memory import call
+from kernelgate.runners._drivers.cuda.modules import function_resources
 from kernelgate.runners._errors import KernelFaultError
 from kernelgate.runners._images.symbols import name_of
 from kernelgate.runners._libraries.dependencies import has_vendor_kernels
@@ -48,7 +48,6 @@ def open_device(backend: str, index: int, deep: bool) -> Device:
 class CudaLibraryDevice(CudaDevice, LibraryDevice):
     """Shares the primary context with the CUDA runtime of any library."""
 
-    capabilities: frozenset[Capability] = frozenset()
     has_launches = True
 
     def __init__(self, index: int, *, fenced: bool) -> None:
@@ -65,8 +64,10 @@ class CudaLibraryDevice(CudaDevice, LibraryDevice):
         self._is_under_sanitizer = True
 
     @contextlib.contextmanager
-    def watching(self, on_refusal: Callable[[KernelFaultError], None]) -> Iterator[HostActivity]:
-        recorder = _Recorder(self, on_refusal)
+    def watching(
+        self, on_refusal: Callable[[KernelFaultError], None], swaps: Mapping[str, int] | None = None
+    ) -> Iterator[HostActivity]:
+        recorder = _Recorder(self, on_refusal, swaps or {})
         try:
             with self._sending_to(recorder):
                 yield recorder.activity
@@ -126,7 +127,10 @@ class CudaLibraryDevice(CudaDevice, LibraryDevice):
 class _Recorder:
     """Listens during one watch. A kernel's resources are asked for afterwards, when CUDA may be called again."""
 
-    def __init__(self, device: CudaLibraryDevice, on_refusal: Callable[[KernelFaultError], None]) -> None:
+    def __init__(
+        self, device: CudaLibraryDevice, on_refusal: Callable[[KernelFaultError], None], swaps: Mapping[str, int]
+    ) -> None:
+        self.swaps = swaps
         self._device = device
         self._on_refusal = on_refusal
         self._calls: list[tuple[cupti.LaunchCall, bool]] = []
@@ -167,7 +171,7 @@ class _Recorder:
             if launch.geometry is None:
                 raise refusal or RuntimeError(f"CUPTI does not show the sizes of a launch of {launch.symbol}")
             traced = Traced(launch.symbol, launch.geometry, resources)
-            self.activity.launches.append(HostLaunch(traced, refusal, is_vendors))
+            self.activity.launches.append(HostLaunch(traced, refusal, is_vendors, function and int(function)))
 
     @property
     def _unknown_resources(self) -> Resources:

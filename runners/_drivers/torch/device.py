@@ -1,15 +1,18 @@
 """PyTorch's devices. Operands are tensors that view guarded storage."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from kernelgate.runners import _registry
-from kernelgate.runners._api.device import Block, Device, DeviceInfo, Limits, Placement, SharedPoison
+from kernelgate.runners._api.device import Block, Capability, Device, DeviceInfo, Limits, Placement, SharedPoison
 from kernelgate.runners._api.rows import HostRows, Rows
+from kernelgate.runners._api.scheduler import Scheduler
 from kernelgate.runners._drivers.torch.memory import TensorBlock, TensorRows, allocating, signed
 from kernelgate.runners._drivers.torch.tensors import plain_tensors
 from kernelgate.runners._errors import DeviceLostError, KernelFaultError, UnavailableError
@@ -83,8 +86,7 @@ class TorchDevice(Device):
         if self.info.backend != "cuda":
             return None
         try:
-            gpu = _registry.open_device("cuda-python", "cuda", [str(self.handle.index)])
-            poison, self.why_no_poison = gpu.poison_shared, gpu.why_no_poison
+            poison, self.why_no_poison = self._gpu.poison_shared, self._gpu.why_no_poison
         except (UnavailableError, KernelFaultError) as error:
             self.why_no_poison = f"that needs a cuda-python that works with this driver: {error}"
             return None
@@ -95,6 +97,23 @@ class TorchDevice(Device):
                 poison(word, nbytes)
 
         return poison and on_this_gpu
+
+    def scheduler(self, cache: Path) -> Scheduler | None:
+        """Make the scheduler for Triton's kernels. Without cuda-python there is none, as `why_no_poison` says."""
+        if self.info.backend == "cuda":
+            with contextlib.suppress(UnavailableError, KernelFaultError):
+                return self._gpu.scheduler(cache)
+        return None
+
+    def all_capabilities(self) -> frozenset[Capability]:
+        if self.info.backend == "cuda":
+            with contextlib.suppress(UnavailableError, KernelFaultError):
+                return super().all_capabilities() | self._gpu.capabilities
+        return super().all_capabilities()
+
+    @cached_property
+    def _gpu(self) -> Device:
+        return _registry.open_device("cuda-python", "cuda", [str(self.handle.index)])
 
     def synchronize(self) -> None:
         try:

@@ -6,6 +6,7 @@ import hashlib
 import importlib
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,9 @@ from elftools.elf.dynamic import DynamicSection
 from elftools.elf.elffile import ELFFile
 
 from kernelgate.runners._api.device import Geometry, Resources, Traced
+from kernelgate.runners._api.scheduler import Original, SecondBuild
 
+Swap = Callable[[Original, Geometry], SecondBuild | None]
 _PYTORCH = Path(torch.__file__).resolve().parent
 _REGISTER_BYTES = 4
 
@@ -27,13 +30,17 @@ def load_triton() -> None:
 
 
 @contextlib.contextmanager
-def watching_triton(on_launch: Callable[[Traced, bytes], None]) -> Iterator[None]:
-    """Report each Triton launch before it starts. No public hook is told the grid, so this wraps a method that is."""
+def watching_triton(on_launch: Callable[[Traced, bytes], None], swap: Swap | None = None) -> Iterator[None]:
+    """Report each Triton launch before it starts. No public hook is told the grid, so this wraps a method that is.
+
+    Triton reads a kernel's handle after that, so `swap` can have another launched.
+    """
     compiled = getattr(sys.modules.get("triton.compiler.compiler"), "CompiledKernel", None)
     original = getattr(compiled, "launch_metadata", None)
     if compiled is None or original is None:
         yield
         return
+    handles: dict[Any, int] = {}
 
     def launch_metadata(kernel: Any, grid: Any, *arguments: Any) -> Any:
         kernel._init_handles()
@@ -44,6 +51,14 @@ def watching_triton(on_launch: Callable[[Traced, bytes], None]) -> Iterator[None
         if x and y and z:  # Triton itself skips an empty grid.
             geometry = Geometry((int(x), int(y), int(z)), (threads, 1, 1), kernel.metadata.shared)
             on_launch(Traced(kernel.name, geometry, resources), kernel.kernel)
+            if swap is not None:
+                handle = handles.setdefault(kernel, kernel.function)
+                ptx = functools.partial(_ptx_of, kernel)
+                first = Original(kernel.name, kernel.name, handle, ptx, is_by_thread=False, owner=kernel)
+                is_dependent = getattr(kernel.metadata, "launch_pdl", False)
+                second = swap(first, replace(geometry, is_dependent=is_dependent))
+                # A graph would keep it for later calls.
+                kernel.function = second.handle if second and not torch.cuda.is_current_stream_capturing() else handle
         return original(kernel, grid, *arguments)
 
     compiled.launch_metadata = launch_metadata
@@ -51,6 +66,12 @@ def watching_triton(on_launch: Callable[[Traced, bytes], None]) -> Iterator[None
         yield
     finally:
         compiled.launch_metadata = original
+        for kernel, handle in handles.items():
+            kernel.function = handle
+
+
+def _ptx_of(kernel: Any) -> list[str]:
+    return [kernel.asm["ptx"]] if "ptx" in kernel.asm else []
 
 
 def loaded_extensions() -> dict[str, str]:

@@ -12,9 +12,7 @@ from kernelgate._judge.request import Request, Targets
 from kernelgate._launch.harness import Conditions
 from kernelgate._launch.heartbeat import Heartbeat
 from kernelgate._launch.image_harness import ImageHarness
-from kernelgate._launch.thread_order import Order
 from kernelgate.runners._api.device import (
-    Capability,
     DeviceArray,
     DeviceInfo,
     Function,
@@ -23,11 +21,13 @@ from kernelgate.runners._api.device import (
     Resources,
     Room,
 )
+from kernelgate.runners._api.scheduler import Original, SecondBuild
 from kernelgate.runners._api.tensor_maps import TensorMap
 from kernelgate.runners._chips.table import built_in
 from kernelgate.runners._errors import KernelFaultError
 from kernelgate.runners._memory.guarded import HUGE
 from kernelgate.runners._memory.host import HostBlock
+from kernelgate.runners._ptx.schedules import Late, Schedule
 
 from support.chip_sources import ATTRIBUTE_LAUNCHES, DEPENDENT, declare_hopper
 from support.projects import checker
@@ -194,9 +194,8 @@ def test_a_tensor_maps_rule_breaks_right_past_its_limit(inside, change):
 
 
 class Gpu(ImageDevice):
-    """Lists all that reaches its stream. A second build holds half as many groups, unless its registers are capped."""
+    """Lists all that reaches its stream. A second build's launch ends in "!"."""
 
-    capabilities = frozenset({Capability.DELAYED_WARPS})
     info = DeviceInfo("cuda", "model", "a model", "", "", 1024, 1 << 16, multiprocessors=4)
     limits = Limits(1024, (1024, 1024, 64), (1 << 20,) * 3, 1 << 16)
 
@@ -215,17 +214,22 @@ class Gpu(ImageDevice):
     def poison_shared(self, word, nbytes):
         self.stream.append("poison")
 
-    def load(self, source, cache):
-        is_hungry = "kernelgate_pause" in source.text and "--maxrregcount=32" not in source.options
+    def scheduler(self, cache):
+        return Mock(
+            load=lambda original, number: SecondBuild(original, number, 1, Mock(waits_for_launch=False)),
+            start=lambda kernels, schedule, overtaken: self.stream.append(
+                "".join(f"overtake:{each.original.name}" for each in overtaken) or "set"
+            ),
+            finish=lambda kernels: None,
+        )
 
-        def function(name):
+    def load(self, source, cache):
+        def function(name, mark=""):
             made = Mock(Function, parameters=None, resources=Resources(1024, 4 * (name == "late"), 0, 32))
-            made.name = name
-            made.room_for = lambda geometry: Room(8, None, 4 if is_hungry else 8, 4)
-            made.write_variable = lambda *given: self.stream.append("write")
-            made.launch = lambda geometry, arguments: self.stream.append(
-                name + "+" * geometry.is_dependent + "!" * (is_hungry and geometry.is_cooperative)
-            )
+            made.name, made.original = name, Original(name, name, hash(name), tuple)
+            made.room_for = lambda geometry: Room(8, None, 8, 4)
+            made.with_code = lambda handle: function(name, "!")
+            made.launch = lambda geometry, arguments: self.stream.append(name + "+" * geometry.is_dependent + mark)
             return made
 
         return Mock(function=function, listed_name=lambda function: function.name, alignment=128)
@@ -243,12 +247,13 @@ def streams(project, launch, *all_conditions):
 
 
 def test_nothing_of_ours_comes_before_a_dependent_launch(project):
-    others = (Conditions(HUGE), Conditions(order=Order.ODD_WARPS_LATE))
+    others = (Conditions(HUGE), *(Conditions(order=Schedule(late)) for late in (Late.WARPS, Late.GROUPS)))
     assert streams(project, DEPENDENT.format(1, 1), Conditions(), Conditions(), *others)[1] == [
         "early late+",
         "hold poison early late+",
         "early poison late",
-        "write early write poison late",
+        "set wait early! poison late!",
+        "overtake:early wait hold poison early! late+!",
     ]
 
 
@@ -261,9 +266,6 @@ def test_a_first_launch_does_not_overlap_with_our_own_kernels(project):
     assert streams(project, "image.late[1, 1](dependent=True)", Conditions())[1] == ["poison late"]
 
 
-def test_a_second_build_keeps_room_for_a_cooperative_grid(project):
-    late = Conditions(order=Order.ODD_WARPS_LATE)
-    harness, found = streams(project, "image.in_grid[8, 1](cooperative=True)", late)
-    assert (found, harness.reordering.gaps) == (["write in_grid"], [])
+def test_a_cooperative_grid_must_fit_the_device(project):
     with pytest.raises(KernelFaultError, match="9 cooperative groups; the device holds 8"):
-        streams(project, "image.in_grid[9, 1](cooperative=True)", late)
+        streams(project, "image.in_grid[9, 1](cooperative=True)", Conditions())

@@ -16,7 +16,6 @@ from kernelgate.runners._compilers import nvrtc
 from kernelgate.runners._drivers.cuda import attributes, cupti, device
 from kernelgate.runners._errors import KernelFaultError
 from kernelgate.runners._images.reading import codes, usages
-from kernelgate.runners._sources.delayed_warps import with_delayed_warps
 from kernelgate.runners._sources.sources import Source
 
 from support.chip_sources import ATTRIBUTE_LAUNCHES, DEPENDENT, WITH_ATTRIBUTES, declare_hopper
@@ -85,11 +84,6 @@ def test_cupti_explains_a_refused_tensor_map():
     given = cupti._Encode(None, 7, 2, 1 << 40, sizes, strides, box, steps, (0, 2, 0, 0))
     refusal = cupti._tensor_map_refusal(SimpleNamespace(parameters=ctypes.addressof(given), status=[1]))
     assert "80 bytes along its innermost axis; its swizzle spans 64" in str(refusal)
-
-
-def test_the_examples_second_build_compiles(tmp_path):
-    source = with_delayed_warps(Source(EXAMPLE / "tma_wgmma.cu", ("-arch=sm_90a",), EXAMPLE))
-    assert nvrtc.compile_source(source, "sm_90", tmp_path)[0].startswith(b"\x7fELF")
 
 
 @pytest.fixture

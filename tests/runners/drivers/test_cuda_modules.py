@@ -6,7 +6,7 @@ import pytest
 from cuda.bindings import driver
 
 from kernelgate.runners._api.device import Geometry
-from kernelgate.runners._drivers.cuda import device
+from kernelgate.runners._drivers.cuda import device, modules
 from kernelgate.runners._sources.sources import Source
 
 SUCCESS = driver.CUresult.CUDA_SUCCESS
@@ -17,12 +17,18 @@ class Module:
 
     is_loaded = True
 
+    def __int__(self):
+        return id(self)
+
 
 class Driver:
     """Keeps modules as the driver does: once one is unloaded, every call that names it or its function fails."""
 
     def __init__(self):
         self.modules = []
+
+    def CUfunction(self, handle):  # noqa: N802
+        return next(module for module in self.modules if int(module) == handle)
 
     def __getattr__(self, name):
         if not name.startswith("cu"):
@@ -56,6 +62,7 @@ class Driver:
 def model(monkeypatch):
     model = Driver()
     monkeypatch.setattr(device, "driver", model)
+    monkeypatch.setattr(modules, "driver", model)
     return model
 
 

@@ -14,7 +14,6 @@ from kernelgate.runners._compilers import nvrtc, toolchain
 from kernelgate.runners._errors import UnavailableError, missing_package
 from kernelgate.runners._host_code import hook
 from kernelgate.runners._libraries.loading import load
-from kernelgate.runners._sources.delayed_warps import with_delayed_warps
 from kernelgate.runners._sources.sources import Source
 
 from support.projects import Project, checker
@@ -249,14 +248,14 @@ def test_nvcc_builds_the_image_of_a_source_that_nvrtc_cannot_take(folder):
     assert checked[0][0].figures["chips"]["sm_90"]["compiler"].startswith("nvcc")
 
 
-def test_nvcc_builds_the_second_image_with_delayed_warps(project):
+def test_nvcc_keeps_the_ptx_that_its_image_does_not_hold(project):
     need("nvcc")
     project.write("barrier.h", '__device__ inline void wait() { asm volatile("bar.sync 0;"); }\n')
     path = project.write("k.cu", '#include <stdio.h>\n#include "barrier.h"\n__global__ void k() { wait(); }\n')
-    source = with_delayed_warps(Source(path, (), project.path))
+    source = Source(path, (), project.path)
     built = cuda_compilers.compile_source(source, "sm_90", project.path / "cache")
     assert built.compiler.startswith("nvcc")
-    assert b"kernelgate_pauses" in built.data
+    assert (b"bar.sync" in built.data, ["bar.sync" in each for each in built.ptx()]) == (False, [True])
     assert list(source.headers) == [project.path / "barrier.h"]
 
 

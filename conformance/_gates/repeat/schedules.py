@@ -1,0 +1,118 @@
+"""The part of gate 2 that chooses other schedules for CUDA kernels, and explains an output that one changes."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from kernelgate._gates.repeat.race_check import RaceCheck
+from kernelgate._launch.schedules import Scheduling
+from kernelgate.runners._ptx.schedules import Late, Schedule
+
+_BOTH_WAYS = (Late.WARPS, Late.GROUPS, Late.LANES)
+# What a schedule may find. A race that is lost by itself comes out as the second.
+_REASONS = frozenset({"order-dependent", "unrepeatable", "out-of-bounds"})
+
+
+class Explanation(NamedTuple):
+    """What a failure says. The summary follows the output's name."""
+
+    summary: str
+    circumstance: str
+    #: Takes a site's description and its place.
+    site: str
+    advice: str
+
+
+_PAUSE = "one pause is enough: {}, {}"
+EXPLANATIONS = {
+    Late.NOTHING: Explanation("changes from one launch to the next", "in a second build", "", "look for a race"),
+    Late.WARPS: Explanation(
+        "depends on which warp runs first",
+        "with some warps late",
+        _PAUSE,
+        "look for a missing __syncthreads() or tl.debug_barrier() between a write and another warp's access, "
+        "or for an atomic floating-point sum",
+    ),
+    Late.GROUPS: Explanation(
+        "depends on which block runs first",
+        "with some blocks late",
+        _PAUSE,
+        "look for a block that counts on another's work without waiting for it, as when one clears what another adds "
+        "to, or for a floating-point sum in the order of arrival",
+    ),
+    Late.LANES: Explanation(
+        "depends on a warp's lanes moving together",
+        "with some lanes late",
+        _PAUSE,
+        "put __syncwarp() between a write and another lane's access, and name lanes by a mask of your own, not by "
+        "__activemask()",
+    ),
+    Late.STORES: Explanation(
+        "depends on a store that another block reads with no fence",
+        "when stores reach other blocks only at a fence",
+        "the late value is that {}, {}",
+        "put __threadfence() between the stores and the flag or the ticket, or make that a release at the GPU's scope",
+    ),
+    Late.COPIES: Explanation(
+        "depends on an asynchronous copy that is not waited for",
+        "when each copy lands only at its wait",
+        "the late data is that {}, {}",
+        "wait for the copy before its data is used; check the count of cp.async.wait_group, and an mbarrier's phase",
+    ),
+}
+_DEPENDENT = Explanation(
+    "depends on a launch that has not been waited for",
+    "when a dependent launch starts as early as it may",
+    "the pause is {}, {}",
+    "call cudaGridDependencySynchronize(), or gdc_wait() in Triton, before the dependent kernel touches what the one "
+    "in front of it uses",
+)
+
+
+class Schedules:
+    """Chooses the schedules for each case of one check."""
+
+    def __init__(self, scheduling: Scheduling) -> None:
+        self._scheduling = scheduling
+        self._turns: Counter[Late] = Counter()
+        scheduling.start_check()
+
+    def for_latest_call(self, *, is_thorough: bool) -> list[Schedule]:
+        """List the schedules for the case that has just run. Unless it `is_thorough`, directions take turns."""
+        chosen = []
+        for late in self._scheduling.applicable():
+            self._turns[late] += 1
+            if late not in _BOTH_WAYS:
+                chosen.append(Schedule(late))
+            elif is_thorough:
+                chosen += [Schedule(late), Schedule(late, is_reversed=True)]
+            else:
+                # Not strictly in turn, since shapes come in patterns too.
+                chosen.append(Schedule(late, is_reversed=self._turns[late].bit_count() % 2 == 1))
+        return chosen
+
+    def result(self) -> RaceCheck:
+        scheduling = self._scheduling
+        gaps, names = scheduling.gaps, [late.name.lower() for late in sorted(scheduling.late) if late]
+        if not gaps and not scheduling.has_run:
+            return RaceCheck()
+        state = "not run" if not scheduling.has_run else "partial" if gaps else "complete"
+        held = [f"late {', '.join(names)}"] if names else []
+        return RaceCheck("; ".join([*held, *gaps]), {"race_check": state}, _REASONS if gaps else frozenset())
+
+
+def explain(scheduling: Scheduling, schedule: Schedule, differs: Callable[[Schedule], bool]) -> tuple[Explanation, str]:
+    """Explain a difference, and name the one site that is enough to cause it, if there is one."""
+    explanation = EXPLANATIONS[schedule.late]
+    for kernel in scheduling.kernels():
+        numbers = [number for number, site in enumerate(kernel.rewritten.sites) if schedule.late in site.late]
+        while numbers:
+            halves = (numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :])
+            tries = ((half, (kernel.number, range(half[0], half[-1] + 1))) for half in halves if half)
+            numbers = next((half for half, only in tries if differs(replace(schedule, only=only))), [])
+            if len(numbers) == 1:
+                site = kernel.rewritten.sites[numbers[0]]
+                explanation = _DEPENDENT if site.late == (Late.GROUPS,) else explanation
+                return explanation, explanation.site.format(site.what, scheduling.place(kernel, numbers[0]))
+    return explanation, ""

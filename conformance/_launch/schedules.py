@@ -1,0 +1,172 @@
+"""Second builds of a launcher's CUDA kernels, which run in schedules that a GPU seldom takes by itself."""
+
+import contextlib
+import itertools
+import linecache
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kernelgate._launch.heartbeat import Heartbeat
+from kernelgate.receipts._text import abridged
+from kernelgate.runners._api.device import Geometry
+from kernelgate.runners._api.scheduler import Original, Overrun, Scheduler, SecondBuild
+from kernelgate.runners._errors import DeviceLostError, KernelFaultError, UnavailableError
+from kernelgate.runners._images.records import ImageError
+from kernelgate.runners._ptx.schedules import Late, Schedule
+
+_WARP = 32
+_MOST_NAMES = 3
+_TOOLKIT_FILE = re.compile(r"/triton/language/|/(nvidia|cuda[^/]*)/(.*/)?include/")
+
+
+@dataclass(frozen=True)
+class _Seen:
+    """A launch, as far as it decides which schedules could change its results."""
+
+    original: Original
+    has_warps: bool
+    has_lanes: bool
+    has_groups: bool
+    is_dependent: bool
+
+
+class Scheduling:
+    """Hears of a launcher's launches, and swaps their kernels for second builds in the calls that have a schedule.
+
+    A second build is made between calls, for the launches of the call before. No receipt pins it: it only ever shows a
+    fault in the code that a receipt does pin.
+    """
+
+    def __init__(self, scheduler: Scheduler, heartbeat: Heartbeat) -> None:
+        self._scheduler, self._heartbeat = scheduler, heartbeat
+        self._builds: dict[Original, SecondBuild | None] = {}
+        self._latest: dict[_Seen, None] = {}
+        #: The second builds of the call in progress, by their originals' handles.
+        self.swapped: dict[int, SecondBuild] = {}
+        self._schedule: Schedule | None = None
+        #: What was held back in this check, and the kernels that ran in a schedule.
+        self.late: set[Late] = set()
+        self._checked: set[Original] = set()
+        #: Why a kernel has no second build, and those that ran as they are in a call with a schedule.
+        self._failures: dict[Original, str] = {}
+        self._unchecked: dict[Original, None] = {}
+
+    def start_check(self) -> None:
+        """Forget what ran in earlier checks, and keep what is built."""
+        self.late, self._checked, self._unchecked = set(), set(), {}
+
+    @property
+    def has_run(self) -> bool:
+        return bool(self._checked)
+
+    @property
+    def gaps(self) -> list[str]:
+        """Name the kernels that never ran in a schedule, and say why."""
+        by_cause: dict[str, dict[str, None]] = {}
+        for each in self._unchecked:
+            if each not in self._checked:
+                cause = self._failures.get(each, "the launcher does not launch it in two calls in a row")
+                by_cause.setdefault(cause, {})[each.name] = None
+        return [f"{abridged(names, _MOST_NAMES)} in one schedule only, since {why}" for why, names in by_cause.items()]
+
+    def see(self, original: Original, geometry: Geometry) -> SecondBuild | None:
+        """Hear of a launch, and return the second build that is to run in its place, if any."""
+        threads, groups = math.prod(geometry.threads), math.prod(geometry.groups)
+        self._latest[_Seen(original, threads > _WARP, threads > 1, groups > 1, geometry.is_dependent)] = None
+        if self._schedule is None:
+            return None
+        if build := self.swapped.get(original.handle):
+            self._checked.add(original)
+            self.late.add(self._schedule.late)
+        else:
+            self._unchecked[original] = None
+        return build
+
+    def kernels(self) -> list[SecondBuild]:
+        """Return the second builds for the latest call's launches."""
+        originals = dict.fromkeys(seen.original for seen in self._latest)
+        return [build for original in originals if (build := self._build(original))]
+
+    def applicable(self) -> list[Late]:
+        """List what could be held back in the latest call's launches."""
+        found: set[Late] = set()
+        for seen in self._latest:
+            if build := self._build(seen.original):
+                is_possible = {
+                    Late.WARPS: seen.has_warps,
+                    Late.GROUPS: seen.has_groups or seen.is_dependent,
+                    Late.LANES: seen.has_lanes,
+                    Late.STORES: seen.has_groups,
+                }
+                found |= {late for late in build.rewritten.late if is_possible.get(late, True)}
+            else:
+                self._unchecked[seen.original] = None
+        # One thread alone can still reach outside shared memory.
+        return sorted(found) or [Late.NOTHING] * bool(self.kernels())
+
+    @contextlib.contextmanager
+    def calling(self, schedule: Schedule | None) -> Iterator[None]:
+        """Surround a call of the launcher. Raises `KernelFaultError` for an access outside shared memory."""
+        kernels = self.kernels() if schedule else []
+        if schedule and kernels:
+            self._scheduler.start(kernels, schedule, self._overtaken(schedule))
+        self._latest, self._schedule = {}, schedule
+        self.swapped = {kernel.original.handle: kernel for kernel in kernels}
+        try:
+            yield
+        except DeviceLostError:
+            kernels = []
+            raise
+        finally:
+            self._schedule, self.swapped = None, {}
+            overrun = self._scheduler.finish(kernels) if kernels else None
+        if overrun:
+            raise self._fault(overrun, kernels)
+
+    def place(self, kernel: SecondBuild, site: int) -> str:
+        """Name a site's kernel, and its source line where that is known."""
+        with self._heartbeat.working(f"finding the lines of {kernel.original.name}"):
+            lines = [line for line in self._scheduler.with_lines(kernel).sites[site].lines if line.number]
+        line = next((each for each in lines if not _TOOLKIT_FILE.search(each.file)), None)
+        if line is None:
+            return f"in {kernel.original.name}"
+        text = linecache.getline(line.file, line.number).strip()
+        return f"in {kernel.original.name} at {line}" + (f": {text}" if text else "")
+
+    def _build(self, original: Original) -> SecondBuild | None:
+        if original not in self._builds:
+            try:
+                with self._heartbeat.working(f"compiling {original.name} for other schedules"):
+                    self._builds[original] = self._scheduler.load(original, len(self._builds))
+            except DeviceLostError:
+                raise
+            except (KernelFaultError, UnavailableError, ImageError) as error:
+                self._builds[original], self._failures[original] = None, ": ".join(str(error).splitlines()[:2])
+        return self._builds[original]
+
+    def _overtaken(self, schedule: Schedule) -> list[SecondBuild]:
+        """Choose the kernels that a dependent launch is to overtake.
+
+        One with no trigger gets an early one only if the next never waits, since that may count on its end otherwise.
+        """
+        found = []
+        for first, second in itertools.pairwise(self._latest if schedule.late is Late.GROUPS else ()):
+            build, dependent = self._build(first.original), self._build(second.original)
+            never_waits = dependent is not None and not dependent.rewritten.waits_for_launch
+            if build and second.is_dependent and (build.rewritten.has_trigger or never_waits):
+                found.append(build)
+        # In a chain they take turns, since one that pauses itself overtakes nothing.
+        return found[schedule.is_reversed :: 2] or found
+
+    def _fault(self, overrun: Overrun, kernels: list[SecondBuild]) -> KernelFaultError:
+        kernel = next(each for each in kernels if each.number == overrun.kernel)
+        verb = kernel.rewritten.sites[overrun.site].what
+        lines = [
+            f"the kernel {verb} outside its shared memory",
+            f"a thread {verb} at byte {overrun.offset} of an array of {overrun.nbytes} bytes, "
+            + self.place(kernel, overrun.site),
+            "guard the access, or enlarge the array or the launch's shared memory",
+        ]
+        return KernelFaultError("out-of-bounds", "\n".join(lines))

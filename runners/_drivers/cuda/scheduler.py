@@ -1,0 +1,137 @@
+"""Load rewritten kernels beside their originals, and set the schedule in which they run."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cuda.bindings import driver
+
+from kernelgate.runners._api.device import Placement
+from kernelgate.runners._api.scheduler import Original, Overrun, Scheduler, SecondBuild
+from kernelgate.runners._compilers import nvrtc, ptxas
+from kernelgate.runners._compilers.errors import CompileError
+from kernelgate.runners._drivers.cuda import attributes
+from kernelgate.runners._drivers.cuda.memory import CudaBlock, call
+from kernelgate.runners._drivers.cuda.modules import function_attribute, function_resources, load_module
+from kernelgate.runners._errors import KernelFaultError, UnavailableError
+from kernelgate.runners._ptx import rewriting, schedules
+from kernelgate.runners._ptx.rewriting import Rewritten
+from kernelgate.runners._ptx.schedules import Late, Schedule
+from kernelgate.runners._sources.sources import Source
+
+_ALIGNMENT = 128
+_NAME = "its rewritten PTX"
+
+
+@functools.cache
+def support_ptx(cache: Path) -> str:
+    """Compile the functions that rewritten kernels call."""
+    source = Source(rewriting.SUPPORT, ("-arch=compute_90", "-rdc=true"), rewriting.SUPPORT.parent)
+    return nvrtc.compile_source(source, "sm_90", cache).ptx
+
+
+def assembled(ptx: str, architecture: str, cache: Path) -> bytes:
+    """Return what the driver is to load for rewritten PTX. Without ptxas, that is the text."""
+    try:
+        return ptxas.assemble(ptx, _NAME, architecture, cache)
+    except UnavailableError:
+        return ptx.encode()
+    except CompileError:
+        # Optimising, it may run out of predicates where lanes that have slept go on to vote.
+        return ptxas.assemble(ptx, _NAME, architecture, cache, "-O0")
+
+
+@dataclass(frozen=True)
+class _Addresses:
+    """Where a second build's constant memory is written."""
+
+    schedule: Any
+    #: The target, the source and the size of each constant that is copied from the first build.
+    constants: list[tuple[Any, Any, int]]
+
+
+class CudaScheduler(Scheduler):
+    def __init__(self, index: int, architecture: str, shared_bytes: int, cache: Path) -> None:
+        self._index, self._architecture, self._shared_bytes, self._cache = index, architecture, shared_bytes, cache
+        self._addresses: dict[SecondBuild, _Addresses] = {}
+
+    def load(self, original: Original, number: int) -> SecondBuild:
+        first = driver.CUfunction(original.handle)
+        rewritten = self._rewritten(original, original.ptx())
+        handle = load_module(self, assembled(rewritten.text, self._architecture, self._cache), _NAME)[original.symbol]
+        before, after = function_resources(first), function_resources(handle)
+        if after.max_threads < before.max_threads:
+            raise KernelFaultError("registers", f"its second build takes only {after.max_threads} threads")
+        # Host code may allow its first build more at any time.
+        opt_in = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        call(driver.cuFuncSetAttribute, handle, opt_in, self._shared_bytes - after.shared_bytes)
+        attributes.allow_large_clusters(handle)
+        build = SecondBuild(original, number, int(handle), rewritten)
+        self._addresses[build] = _share_variables(first, handle, rewritten)
+        return build
+
+    def start(self, kernels: Sequence[SecondBuild], schedule: Schedule, overtaken: Collection[SecondBuild]) -> None:
+        self._table.fill_words(0, schedules.TABLE_BYTES // 2, 0)
+        for kernel in kernels:
+            for target, source, nbytes in self._addresses[kernel].constants:
+                call(driver.cuMemcpyDtoD, target, source, nbytes)
+            self._set(kernel, schedule, starts_dependents=kernel in overtaken)
+
+    def finish(self, kernels: Sequence[SecondBuild]) -> Overrun | None:
+        # A graph that captured one of them may be replayed in any later call.
+        for kernel in kernels:
+            self._set(kernel, Schedule(Late.NOTHING), starts_dependents=False)
+        overrun = Overrun(*schedules.OVERRUN.unpack(self._table.read(0, schedules.OVERRUN.size).tobytes()))
+        # Site 0 is the kernel's start.
+        return overrun if overrun.site else None
+
+    def with_lines(self, kernel: SecondBuild) -> Rewritten:
+        with contextlib.suppress(KernelFaultError, UnavailableError):
+            if kernel.original.ptx_with_lines is not None:
+                again = self._rewritten(kernel.original, kernel.original.ptx_with_lines())
+                if [site.what for site in again.sites] == [site.what for site in kernel.rewritten.sites]:
+                    return again
+        return kernel.rewritten
+
+    @functools.cached_property
+    def _table(self) -> CudaBlock:
+        return CudaBlock(schedules.TABLE_BYTES, Placement.GUARDED, _ALIGNMENT, None, self._index)
+
+    def _set(self, kernel: SecondBuild, schedule: Schedule, *, starts_dependents: bool) -> None:
+        value = schedule.packed(self._table.address, kernel.number, starts_dependents=starts_dependents)
+        call(driver.cuMemcpyHtoD, self._addresses[kernel].schedule, value, len(value))
+
+    def _rewritten(self, original: Original, modules: Sequence[str]) -> Rewritten:
+        first, support = driver.CUfunction(original.handle), support_ptx(self._cache)
+        # PTX for another target may be other code, which the host does not launch in this way.
+        target = re.compile(rf"sm_{function_attribute(first, 'PTX_VERSION')}[af]?")
+        fitting = [each for each in modules if target.fullmatch(ptxas.target_of(each) or "")]
+        registers = function_attribute(first, "NUM_REGS")
+        try:
+            if (ptx := rewriting.module_with(original.symbol, fitting)) is None:
+                raise UnavailableError(f"it comes with no PTX; build that in, as with -arch={self._architecture}")
+            return rewriting.rewritten(ptx, original.symbol, support, registers, is_by_thread=original.is_by_thread)
+        except (ValueError, IndexError) as error:
+            raise UnavailableError(f"its PTX cannot be rewritten: {error}") from None
+
+
+def _share_variables(first: Any, second: Any, rewritten: Rewritten) -> _Addresses:
+    """Point a second build at the first one's variables. Of one that the first does not list, it keeps its own."""
+    first_module, second_module = (call(driver.cuFuncGetModule, each) for each in (first, second))
+    constants = []
+    for name in (*rewritten.variables, *rewritten.constants):
+        is_constant = name in rewritten.constants
+        is_unlisted, source, nbytes = driver.cuModuleGetGlobal(first_module, name.encode())
+        own_name = name if is_constant else rewriting.POINTER_TO + name
+        is_unused, target, _ = driver.cuModuleGetGlobal(second_module, own_name.encode())
+        if is_unlisted or is_unused:
+            continue
+        if is_constant:
+            constants.append((target, source, nbytes))
+        else:
+            call(driver.cuMemcpyHtoD, target, int(source).to_bytes(8, "little"), 8)
+    return _Addresses(call(driver.cuModuleGetGlobal, second_module, schedules.VARIABLE.encode()), constants)

@@ -1,0 +1,85 @@
+"""Let warps, groups and lanes pause.
+
+Warps and groups pause wherever they may have just met others, each for a time of its own. So between two such places
+they run one after another, and two schedules give any two accesses both orders. Lanes do likewise.
+"""
+
+from kernelgate.runners._ptx.reading import Statement
+from kernelgate.runners._ptx.schedules import Late
+from kernelgate.runners._ptx.writing import (
+    FIRST_SITE,
+    IF,
+    OTHER_WORD,
+    SITE_COUNT,
+    STARTS_DEPENDENTS,
+    WORD,
+    Editor,
+    call,
+    test,
+)
+
+_TURN, _HAS_PAUSED, _CYCLES = "%kg_turn", "%kg_has_paused", "%kg_cycles"
+_ACCESSES = ("ld", "st", "atom", "red")
+TRIGGER = "griddepcontrol.launch_dependents"
+# Only a lane that sleeps lets the others of its warp go on without it. Each pause is a 64th shorter than the last.
+_LANE_PAUSE = f"""{{{{
+setp.le.s32 {IF}, {_CYCLES}, 0; @{IF} bra kg_awake;
+shr.s32 {WORD}, {_CYCLES}, 6; sub.s32 {_CYCLES}, {_CYCLES}, {WORD}; sub.s32 {_CYCLES}, {_CYCLES}, 16;
+ld.const.u32 {WORD}, {FIRST_SITE}; sub.u32 {WORD}, {{site}}, {WORD}; ld.const.u32 {OTHER_WORD}, {SITE_COUNT};
+setp.ge.u32 {IF}, {WORD}, {OTHER_WORD}; @{IF} bra kg_awake;
+mov.u32 {WORD}, %clock;
+kg_asleep: nanosleep.u32 200;
+mov.u32 {OTHER_WORD}, %clock; sub.u32 {OTHER_WORD}, {OTHER_WORD}, {WORD};
+max.s32 {_CYCLES}, {_CYCLES}, 0; setp.lt.u32 {IF}, {OTHER_WORD}, {_CYCLES}; @{IF} bra kg_asleep;
+kg_awake:
+}}}}"""
+
+
+def add_pauses(editor: Editor, *, for_lanes: bool) -> None:
+    editor.start += [
+        f".reg .b32 {_TURN}, {_HAS_PAUSED}; mov.u32 {_HAS_PAUSED}, 0;",
+        call("turn" if editor.is_entry else "turn_in_function", (), _TURN, always=True),
+    ]
+    if for_lanes:
+        editor.start += [f".reg .b32 {_CYCLES};", call("cycles_of_lane", (_TURN,), _CYCLES, always=True)]
+    if editor.is_entry:
+        editor.start.append(_pause(editor, "at the kernel's start", None))
+    lanes_may_have_met = True
+    for index, each in enumerate(editor.statements):
+        if for_lanes and (each.is_a("activemask") or (lanes_may_have_met and _may_reach_other_lanes(each))):
+            site = editor.site("before the access", each, Late.LANES)
+            editor.before[index].append(_LANE_PAUSE.format(site=site))
+            lanes_may_have_met = False
+        lanes_may_have_met |= each.is_label or each.is_a("bra", "call", "bar", "barrier") or each.has("sync")
+        if each.is_a("bar", "barrier") and not each.has("warp"):
+            editor.after[index].append(_pause(editor, "after the barrier", each, each.guard))
+        elif each.is_a("mbarrier.try_wait", "mbarrier.test_wait"):
+            editor.after[index].append(_pause(editor, "after the wait", each, each.operands[0]))
+        elif each.is_a("mbarrier.arrive", "mbarrier.arrive_drop"):
+            editor.after[index].append(_pause(editor, "after the arrival", each, each.guard))
+        elif each.is_a(TRIGGER):
+            editor.after[index].append(_pause_for_dependents(editor, each))
+
+
+def add_early_trigger(editor: Editor) -> None:
+    """Let a kernel that says nothing about the next launch allow that to start at once, where the schedule asks."""
+    trigger = f"ld.const.u32 {WORD}, {STARTS_DEPENDENTS}; {test('ne.u32', WORD, 0)} @{IF} {TRIGGER};"
+    site = editor.site("once the next launch may start", None, Late.GROUPS)
+    # In front of the first pause, since the next launch waits for every group's word.
+    editor.start[1:1] = [trigger, call("pause_for_dependents", (0, site), WORD)]
+
+
+def _pause(editor: Editor, what: str, statement: Statement | None, guard: str = "") -> str:
+    site = editor.site(what, statement, Late.WARPS, Late.GROUPS)
+    return f"{test('gt.s32', _TURN, 0, guard)} {call('pause', (_TURN, site), _TURN)}"
+
+
+def _pause_for_dependents(editor: Editor, trigger: Statement) -> str:
+    site = editor.site("once the next launch may start", trigger, Late.GROUPS)
+    return call("pause_for_dependents", (_HAS_PAUSED, site), _HAS_PAUSED, always=True)
+
+
+def _may_reach_other_lanes(statement: Statement) -> bool:
+    if not statement.is_a(*_ACCESSES):
+        return False
+    return statement.space is None or statement.space.startswith("shared") or statement.has("volatile")

@@ -1,0 +1,159 @@
+"""Cut one kernel out of a module's PTX, and rewrite it so that a variable chooses its schedule."""
+
+import functools
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelgate.runners._ptx import late_copies, late_stores, pauses, reading, shared_bounds
+from kernelgate.runners._ptx.reading import NAME, Statement
+from kernelgate.runners._ptx.schedules import Late
+from kernelgate.runners._ptx.writing import Editor, Site
+
+SUPPORT = Path(__file__).with_name("support.cu")
+#: With a variable's name behind it, this names the pointer through which the rewritten kernel reaches that variable.
+POINTER_TO = "kernelgate_pointer_to_"
+_HOPPER = 90
+# Compilers number these across a file.
+_LABEL = re.compile(r"\$L__\w+|__local_depot\d+|\.loc\b.*")
+# A multiprocessor is full of threads that have so many registers, and hands them out in eights.
+_FREE_REGISTERS, _REGISTER_STEP = 32, 8
+
+
+class _Item(NamedTuple):
+    name: str
+    head: str
+    body: str
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    text: str
+    sites: list[Site]
+    #: Its variables in global memory, each of which has a pointer, and those in constant memory.
+    variables: list[str]
+    constants: list[str]
+    #: Whether it ever waits for the launch in front of it, and whether it says when the next one may start.
+    waits_for_launch: bool
+    has_trigger: bool
+
+    @property
+    def late(self) -> set[Late]:
+        """What its schedules can hold back."""
+        return {late for site in self.sites for late in site.late}
+
+
+def module_with(symbol: str, modules: Iterable[str]) -> str | None:
+    """Pick the module that has a kernel. Raises `ValueError` if several have different kernels of that name."""
+    found = [ptx for ptx in modules if symbol in ptx and re.search(rf"\.entry\s+{re.escape(symbol)}(?![\w$])", ptx)]
+    bodies = {_LABEL.sub("", item.body) for ptx in found for item in _module(ptx)[1] if item.name == symbol}
+    if len(bodies - {""}) > 1:
+        raise ValueError("several of its files have a kernel of that name")
+    return found[0] if found else None
+
+
+def rewritten(ptx: str, symbol: str, support: str, registers: int, *, is_by_thread: bool = True) -> Rewritten:
+    """Rewrite a kernel that took so many `registers`. `support` is the PTX of `SUPPORT`.
+
+    As many of its groups fit a multiprocessor as before, since they may wait for each other. Raises `ValueError` for
+    PTX that cannot be read. Unless it was written thread by thread, its lanes and its shared memory are its compiler's
+    business, and are left alone.
+    """
+    header, items, files = _module(ptx)
+    kept = _reached(items, {symbol})
+    bodies = {item.name: reading.statements(item.body, files) for item in kept if item.body}
+    if symbol not in bodies:
+        raise ValueError(f"it has no kernel {symbol}")
+    everything = [each for body in bodies.values() for each in body]
+    declarations = [item for item in kept if not item.body and not reading.FUNCTION.search(item.head)]
+    variables, constants = (_variables(declarations, space) for space in (".global", ".const"))
+    arrays = shared_bounds.shared_arrays([*(item.head for item in declarations), *(each.text for each in everything)])
+    may_hand_over = late_stores.may_hand_over(everything)
+    may_keep_loads = late_copies.may_keep_loads(everything)
+    target = re.search(r"sm_(\d+)", header)
+    is_silent = not any(each.is_a("griddepcontrol") for each in everything)
+
+    sites: list[Site] = []
+    parts = []
+    for item in kept:
+        if not item.body:
+            pointer = f".visible .const .align 8 .u64 {POINTER_TO}{item.name} = {item.name};"
+            parts += [item.head, pointer] if item.name in variables else [item.head]
+            continue
+        is_entry = item.name == symbol
+        editor = Editor(_through_pointers(bodies[item.name], variables), sites, is_entry=is_entry)
+        pauses.add_pauses(editor, for_lanes=is_by_thread)
+        if is_entry and is_silent and target and int(target[1]) >= _HOPPER:
+            pauses.add_early_trigger(editor)
+        if is_by_thread:
+            shared_bounds.add_bounds_checks(editor, arrays)
+        if may_hand_over:
+            late_stores.add_late_stores(editor)
+        late_copies.add_late_copies(editor)
+        if may_keep_loads:
+            late_copies.add_late_loads(editor)
+        parts += [_capped(item.head, registers) if is_entry else item.head, editor.text()]
+    own = "\n".join(parts)
+    called = _reached(_module(support)[1], set(re.findall(r"kernelgate_\w+", own)))
+    ours = "\n".join(re.sub(r"\.visible\s+\.func", ".func", item.head) + item.body for item in called)
+    waits = any(each.is_a("griddepcontrol.wait") for each in everything)
+    has_trigger = any(each.is_a(pauses.TRIGGER) for each in everything)
+    return Rewritten(f"{header}\n{ours}\n{own}\n", sites, variables, constants, waits, has_trigger)
+
+
+@functools.lru_cache(maxsize=4)
+def _module(ptx: str) -> tuple[str, list[_Item], dict[str, str]]:
+    text, files = reading.without_files(reading.without_comments(ptx))
+    header = re.sub(r"\s*,\s*debug\b", "", "\n".join(reading.HEADER.findall(text)))
+    return header, [_Item(*item) for item in reading.ptx_items(reading.HEADER.sub(" ", text))], files
+
+
+def _reached(items: list[_Item], names: set[str]) -> list[_Item]:
+    """Keep the items with these names, and all that they mention."""
+    by_name: dict[str, list[_Item]] = {}
+    for item in items:
+        by_name.setdefault(item.name, []).append(item)
+    reached, pending = set(names), list(names)
+    while pending:
+        for item in by_name.get(pending.pop(), ()):
+            new = (set(NAME.findall(item.head + item.body)) & by_name.keys()) - reached
+            reached |= new
+            pending += new
+    return [item for item in items if item.name in reached]
+
+
+def _variables(declarations: list[_Item], space: str) -> list[str]:
+    """Name the variables of a state space, but for literals and for tables of this module's own addresses."""
+    return [
+        item.name
+        for item in declarations
+        if space in (words := item.head.split())
+        and not {".extern", ".texref", ".surfref", ".samplerref"} & set(words)
+        and not item.name.startswith("$")
+        and not NAME.search(item.head.partition("=")[2])
+    ]
+
+
+def _through_pointers(statements: list[Statement], variables: list[str]) -> list[Statement]:
+    """Reach each variable through a pointer, so that the kernel can share it with the module that it came from."""
+    result = []
+    for each in statements:
+        if variables and each.opcode and (used := sorted(set(NAME.findall(each.text)).intersection(variables))):
+            text = each.text
+            result.append(Statement("{"))
+            for number, name in enumerate(used):
+                register = f"%kg_variable{number}"
+                result.append(Statement(f".reg .b64 {register}; ld.const.u64 {register}, [{POINTER_TO}{name}];"))
+                text = re.sub(rf"(?<![\w$.%]){re.escape(name)}(?![\w$])", register, text)
+            (changed,) = reading.statements(f"{{{text}}}", {})
+            result += [replace(changed, lines=each.lines), Statement("}")]
+        else:
+            result.append(each)
+    return result
+
+
+def _capped(head: str, registers: int) -> str:
+    most = min(255, max(_FREE_REGISTERS, -(-registers // _REGISTER_STEP) * _REGISTER_STEP))
+    return re.sub(r"\.maxnreg\s+\d+", "", head) + f"\n.maxnreg {most}"

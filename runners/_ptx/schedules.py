@@ -1,0 +1,37 @@
+"""The schedules in which a rewritten kernel can run, as support.cu reads them."""
+
+import struct
+from dataclasses import dataclass
+from enum import IntEnum
+
+VARIABLE = "kernelgate_schedule"
+TABLE_BYTES = 1160 << 10
+#: The start of the table: the site of an access outside shared memory, its offset, its array's size, and the kernel.
+OVERRUN = struct.Struct("<IiII")
+_EVERY_SITE = range(1 << 31)
+
+
+class Late(IntEnum):
+    """What a schedule holds back."""
+
+    NOTHING = 0
+    WARPS = 1
+    GROUPS = 2
+    LANES = 3
+    STORES = 4
+    COPIES = 5
+
+
+@dataclass(frozen=True)
+class Schedule:
+    late: Late = Late.NOTHING
+    #: Whether the last warps, groups or lanes are the latest, and not the first.
+    is_reversed: bool = False
+    #: The one kernel, by its number, and those of its sites that hold anything back. None stands for all.
+    only: tuple[int, range] | None = None
+
+    def packed(self, table: int, kernel: int, *, starts_dependents: bool) -> bytes:
+        """Return the value of `VARIABLE` for a kernel, given the table's address."""
+        sites = _EVERY_SITE if self.only is None else self.only[1] if self.only[0] == kernel else range(0)
+        fields = (kernel, self.late, self.is_reversed, sites.start, len(sites), starts_dependents)
+        return struct.pack("<Q6I", table, *fields)

@@ -1,0 +1,84 @@
+"""Gate 2's schedules for CUDA: on a model of a GPU, and on races that a real one never loses by itself."""
+
+import ctypes
+import re
+from unittest.mock import Mock
+
+import pytest
+
+from kernelgate.runners._ptx.schedules import Late
+
+from support.paths import TESTS
+from support.scheduled_gpu import Gpu, repeat_gate
+from support.sources import lines
+
+RACES = TESTS / "support" / "races"
+
+
+@pytest.mark.parametrize(
+    ("late", "line", "summary", "remedy"),
+    [
+        (Late.WARPS, 12, "which warp runs first", "__syncthreads()"),
+        (Late.GROUPS, 11, "which block runs first", "another's work"),
+        (Late.GROUPS, 14, "a launch that has not been waited for", "cudaGridDependencySynchronize()"),
+        (Late.LANES, 13, "lanes moving together", "__syncwarp()"),
+    ],
+)
+def test_a_finding_names_the_kind_of_race_its_line_and_the_remedy(project, late, line, summary, remedy):
+    (finding,) = repeat_gate(project, Gpu(late, line)).findings
+    assert (finding.reason, summary in finding.summary) == ("order-dependent", True)
+    assert (finding.lines[1].endswith(f"in sum at sum.cu:{line}"), remedy in finding.lines[2]) == (True, True)
+
+
+def test_an_access_outside_shared_memory_is_a_finding_though_no_output_changes(project):
+    (finding,) = repeat_gate(project, Gpu(line=13, overruns=True)).findings
+    assert finding.reason == "out-of-bounds"
+    assert "reads at byte 256 of an array of 256 bytes, in sum at sum.cu:13" in finding.log
+
+
+def test_a_second_build_may_round_in_another_way(project):
+    result = repeat_gate(project, Gpu(rounds_otherwise=True))
+    assert (result.findings, result.figures["race_check"]) == ([], "complete")
+    assert "late warps, groups, lanes, stores" in result.detail
+    assert repeat_gate(project, Gpu(Late.WARPS, 12, rounds_otherwise=True)).findings[0].reason == "order-dependent"
+
+
+@pytest.mark.parametrize(
+    ("sizes", "late"), [("1, 1", {Late.NOTHING}), ("4, 1", {Late.GROUPS, Late.STORES}), ("1, 32", {Late.LANES})]
+)
+def test_only_schedules_that_could_matter_are_run(project, sizes, late):
+    repeat_gate(project, gpu := Gpu(), sizes)
+    assert {schedule.late for schedule in gpu.schedules} == late
+
+
+def test_a_kernel_that_cannot_be_rewritten_passes_and_says_so(project):
+    result = repeat_gate(project, Gpu(Late.WARPS, 12, has_ptx=False))
+    assert (result.outcome, result.findings, result.figures["race_check"]) == ("pass", [], "not run")
+    assert "sum in one schedule only, since it comes with no PTX" in result.detail
+    assert "order-dependent" in result.undecided
+
+
+def test_host_codes_launch_is_swapped_only_while_the_driver_reads_it():
+    from kernelgate.runners._drivers.cuda import cupti
+
+    callbacks, listener = Mock(_runtime_call=cupti._RuntimeCall()), Mock(swaps={"sum": 2})
+    parameters, seen = cupti._DriverLaunch(handle=1), []
+    for symbol in (b"sum", b"other"):
+        for site in (0, 1):
+            data = Mock(site=site, symbol=symbol, parameters=ctypes.addressof(parameters), status=[0])
+            cupti.Callbacks._on_driver_launch(callbacks, listener, "cuLaunchKernel", data)
+            seen.append(parameters.handle)
+    assert seen == [2, 1, 1, 1]
+    assert [each.args[0].handle for each in listener.launched.call_args_list] == [1, 1]
+
+
+@pytest.mark.usefixtures("cuda")
+@pytest.mark.parametrize("contract", ["contract_cuda.py", "contract_triton.py"])
+def test_on_a_gpu_each_right_kernel_passes_and_each_wrong_one_fails(project, contract):
+    if "triton" in contract:
+        pytest.importorskip("triton")
+    results = {kernel.name: project.check(kernel, 2, "cuda") for kernel in project.kernels(RACES / contract)}
+    outcomes = {name: result["outcome"] for name, result in results.items()}
+    assert outcomes == {name: "pass" if name.startswith("right") else "fail" for name in results}
+    assert {result["figures"]["race_check"] for name, result in results.items() if "right" in name} == {"complete"}
+    assert any(re.search(r" at (races\.cu|contract_triton\.py):\d+", lines(result)) for result in results.values())

@@ -1,0 +1,159 @@
+"""What the rewriting of PTX puts where, and that ptxas takes the result."""
+
+import re
+
+import pytest
+
+from kernelgate.runners._compilers import nvrtc, ptxas
+from kernelgate.runners._drivers.cuda.scheduler import support_ptx
+from kernelgate.runners._images.reading import codes, usages
+from kernelgate.runners._ptx import reading, rewriting
+from kernelgate.runners._ptx.schedules import Late
+from kernelgate.runners._sources.sources import Source
+
+from support.paths import ROOT
+from support.tools import need
+
+DECLARATIONS = """
+.shared .align 16 .b8 tile[512];
+.shared .f32 other[4][2];
+.extern .shared .align 16 .b8 dynamic[];
+.global .u32 ticket;
+.const .f32 scale;
+"""
+
+
+def module(body, declarations=DECLARATIONS):
+    registers = ".reg .pred %p<4>; .reg .b32 %r<9>; .reg .b64 %rd<9>;"
+    return f".version 8.0\n.target sm_90\n.address_size 64\n{declarations}\n.entry k() {{ {registers} {body} ret; }}"
+
+
+def rewritten(body, **options):
+    return rewriting.rewritten(module(body), "k", "", 32, **options)
+
+
+def sites(body, late):
+    return [site.what for site in rewritten(body).sites if late in site.late]
+
+
+def checked_sizes(body):
+    return re.findall(r"mov\.u32 %kg_size, (\S+);", rewritten(body).text)
+
+
+def test_statements_are_read_with_their_guards_operands_and_lines():
+    body = """{ .loc 1 7 2
+        .loc 2 30 1, function_name $L__info_string0, inlined_at 1 7 2
+        { WAIT: @!%p1 ld.shared::cta.v2.b32 { %r1, %r2 }, [ %r3 + -8 ]; } }"""
+    _, label, load, _ = reading.statements(body, {"1": "/src/k.cu", "2": "util.cuh"})
+    assert (label.is_label, load.guard, load.space, load.nbytes) == (True, "!%p1", "shared::cta", 8)
+    assert (load.operands[0], reading.base_and_offset(load.addresses[0])) == ("{ %r1, %r2 }", ("%r3", "-8"))
+    assert list(map(str, load.lines)) == ["util.cuh:30", "k.cu:7"]
+
+
+@pytest.mark.parametrize(
+    ("instruction", "pauses"),
+    [
+        ("bar.sync 0;", 1),
+        ("@%p1 barrier.cta.red.popc.aligned.u32 %r1, 0, %p2;", 1),
+        ("barrier.cluster.wait;", 1),
+        ("mbarrier.try_wait.parity.shared.b64 %p1, [%r1], 0;", 1),
+        ("mbarrier.arrive.shared.b64 _, [%r1];", 1),
+        ("bar.warp.sync -1;", 0),
+    ],
+)
+def test_warps_pause_at_the_start_and_wherever_they_meet(instruction, pauses):
+    assert len(sites(instruction, Late.WARPS)) == 1 + pauses
+
+
+def test_lanes_pause_once_after_each_place_where_they_may_meet_and_never_in_triton():
+    body = "ld.shared.b32 %r1, [%r2]; st.shared.b32 [%r2], %r1; bar.warp.sync -1; st.b32 [%rd1], %r1;"
+    assert len(sites(body, Late.LANES)) == 2
+    assert sites("ld.global.b32 %r1, [%rd1];", Late.LANES) == []
+    assert Late.LANES not in rewritten(body, is_by_thread=False).late
+
+
+@pytest.mark.parametrize(
+    ("instruction", "publishes"),
+    [
+        ("membar.gl;", True),
+        ("fence.acq_rel.cluster;", True),
+        ("st.release.gpu.global.b32 [%rd2], 1;", True),
+        ("atom.global.gpu.acq_rel.add.u32 %r1, [%rd2], 1;", True),
+        ("barrier.cluster.arrive;", True),
+        ("membar.cta;", False),
+        ("bar.sync 0;", False),
+        ("atom.global.add.u32 %r1, [%rd2], 1;", False),
+        ("atom.acq_rel.cta.global.add.u32 %r1, [%rd2], 1;", False),
+    ],
+)
+def test_only_a_fence_or_a_release_beyond_the_group_publishes_its_stores(instruction, publishes):
+    text = rewritten(f"st.volatile.global.b32 [%rd1], %r1; {instruction}").text
+    assert ("kernelgate_before_store" in text, "kernelgate_before_fence" in text) == (True, publishes)
+
+
+def test_stores_are_left_alone_where_no_group_can_signal_to_another():
+    assert sites("st.global.b32 [%rd1], %r1; atom.shared.add.u32 %r1, [%r2], 1;", Late.STORES) == []
+
+
+@pytest.mark.parametrize(
+    ("address", "sizes"),
+    [
+        ("mov.u32 %r1, tile; mad.lo.s32 %r2, %r3, 4, %r1;", ["512"]),
+        ("mov.u32 %r1, other; add.s32 %r2, %r3, %r1;", ["32"]),
+        ("mov.u32 %r1, dynamic; add.s32 %r3, %r1, 1023; and.b32 %r2, %r3, -1024;", ["%dynamic_smem_size"]),
+        # Either array may be meant.
+        ("mov.u32 %r1, tile; mov.u32 %r3, other; selp.b32 %r2, %r1, %r3, %p1;", []),
+        ("mov.u32 %r1, tile; ld.global.b32 %r3, [%rd1]; selp.b32 %r2, %r1, %r3, %p1;", []),
+        ("mov.u32 %r2, tile; @%p1 ld.global.b32 %r2, [%rd1];", []),
+        # These are no pointers into `tile`.
+        ("mov.u32 %r1, tile; and.b32 %r3, %r1, 15; ld.global.b32 %r4, [%rd1]; add.s32 %r2, %r3, %r4;", []),
+        ("mov.u32 %r1, tile; add.s32 %r3, %r1, 64; sub.s32 %r4, %r3, %r1; add.s32 %r2, %r4, %r5;", []),
+    ],
+)
+def test_an_access_is_checked_against_its_array_only_where_that_is_certain(address, sizes):
+    assert checked_sizes(f"{address} st.shared.b32 [%r2], %r8;") == sizes
+
+
+def test_of_accesses_at_offsets_from_one_address_the_outer_two_are_checked():
+    loads = "".join(f"ld.shared.b32 %r2, [%r1+{offset}];" for offset in (4, 12, 0, 8))
+    assert len(checked_sizes(f"mov.u32 %r1, tile; {loads}")) == 2
+    assert len(checked_sizes(f"mov.u32 %r1, tile; {loads} add.s32 %r1, %r1, 16; {loads}")) == 4
+
+
+def test_a_bulk_load_is_kept_only_if_no_other_group_may_wait_for_it():
+    load = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%r1], [%rd1], 16, [%r2];"
+    assert sites(load, Late.COPIES) == ["of the copy"]
+    assert sites(f"mapa.shared::cluster.u32 %r2, %r2, 1; {load}", Late.COPIES) == []
+
+
+def test_only_the_variables_that_a_kernel_uses_are_kept_and_shared():
+    result = rewritten("atom.global.inc.u32 %r1, [ticket], 3;")
+    assert (result.variables, result.constants) == (["ticket"], [])
+    assert "atom.global.inc.u32 %r1, [%kg_variable0], 3;" in result.text
+
+
+def test_two_kernels_of_one_name_are_not_told_apart():
+    first, second = module("bar.sync 0;"), module("bar.sync 1;")
+    assert (rewriting.module_with("k", [first, first]), rewriting.module_with("other", [first])) == (first, None)
+    with pytest.raises(ValueError, match="several"):
+        rewriting.module_with("k", [first, second])
+
+
+@pytest.mark.parametrize(
+    ("file", "target", "names"),
+    [
+        ("controls/_gates/schedules.cu", "sm_75", ["hand_over"]),
+        ("controls/_gates/schedules.cu", "sm_90", ["copy_small", "copy_bulk", "produce"]),
+        ("examples/tma_wgmma/tma_wgmma.cu", "sm_90a", ["linear"]),
+    ],
+)
+def test_ptxas_takes_a_rewritten_kernel_with_no_more_registers_or_shared_memory(tmp_path, file, target, names):
+    need("ptxas")
+    cache = tmp_path.parent / "ptx"
+    program = nvrtc.compile_source(Source(ROOT / file, (), ROOT), target, cache)
+    first = {usage.name: usage for usage in usages(next(codes(program.data)))}
+    for name in names:
+        text = rewriting.rewritten(program.ptx, name, support_ptx(cache), first[name].registers).text
+        (second,) = usages(next(codes(ptxas.assemble(text, name, target, cache))))
+        assert second.registers <= max(32, first[name].registers + -first[name].registers % 8)
+        assert second.shared_bytes == first[name].shared_bytes

@@ -1,0 +1,411 @@
+// Sums of rows, each by another way of working together. All are right, and each `if (RIGHT)` is needed for that.
+#include <cooperative_groups.h>
+#include <cooperative_groups/memcpy_async.h>
+#include <cooperative_groups/reduce.h>
+#include <cuda/atomic>
+#include <cuda/barrier>
+#include <cuda/pipeline>
+namespace cg = cooperative_groups;
+
+#define KERNEL(name) extern "C" __global__ void name(const float* x, float* y, float* parts, int* counts, int n)
+#define T ((int)threadIdx.x)
+#define ROW ((int)blockIdx.y)
+#define PART ((int)blockIdx.x)
+#define PARTS ((int)gridDim.x)
+
+__device__ float at(const float* x, int n, int i) { return i < n ? x[(size_t)ROW * n + i] : 0; }
+__device__ unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+__device__ float own_sum(const float* x, int n) {
+    float sum = 0;
+    for (int i = PART * blockDim.x + T; i < n; i += PARTS * blockDim.x) sum += at(x, n, i);
+    return sum;
+}
+
+__device__ float warp_sum(float value) {
+    for (int step = 16; step; step /= 2) value += __shfl_xor_sync(~0u, value, step);
+    return value;
+}
+
+template <bool IS_SAFE_TO_REPEAT = true> __device__ float block_sum(float value) {
+    __shared__ float slots[32];
+    value = warp_sum(value);
+    if (T % 32 == 0) slots[T / 32] = value;
+    __syncthreads();
+    value = warp_sum(T % 32 < blockDim.x / 32 ? slots[T % 32] : 0);
+    if (IS_SAFE_TO_REPEAT) __syncthreads();
+    return value;
+}
+
+KERNEL(clear) { counts[ROW] = 0; }
+
+// ---- Warps ----
+
+KERNEL(slots_reused) {
+    const float first = block_sum<RIGHT>(own_sum(x, n) * 0.5f), second = block_sum<RIGHT>(own_sum(x, n) * 0.25f);
+    if (T == blockDim.x - 1) y[ROW] = first + 2 * second;
+}
+
+KERNEL(tile_reused_in_loop) {
+    __shared__ float tile[128];
+    float sum = 0;
+    for (int start = 0; start < n; start += 128) {
+        tile[T] = at(x, n, start + T);
+        __syncthreads();
+        sum += tile[127 - T];
+        if (RIGHT) __syncthreads();
+    }
+    sum = block_sum(sum);
+    if (T == 0) y[ROW] = sum;
+}
+
+// Only the two halves of the block race, and so warps that are both even or both odd.
+KERNEL(halves_race) {
+    __shared__ float tile[256];
+    float sum = own_sum(x, n);
+    tile[T] = sum;
+    __syncthreads();
+    sum = tile[T ^ 128];
+    if (RIGHT) __syncthreads();
+    tile[T] = at(x, n, T) * 0;
+    sum = block_sum(sum);
+    if (T == 0) y[ROW] = sum + tile[0];
+}
+
+KERNEL(counters_cleared) {
+    __shared__ int count;
+    if (T == 0) count = 0;
+    if (RIGHT) __syncthreads();
+    const float sum = own_sum(x, n);
+    if (sum == sum) atomicAdd(&count, 1);
+    const float total = block_sum(sum);
+    if (T == 0) y[ROW] = total * (count / (float)blockDim.x);
+}
+
+__device__ __noinline__ float called_sum(float value, float* slots) {
+    value = warp_sum(value);
+    if (T % 32 == 0) slots[T / 32] = value;
+    __syncthreads();
+    value = slots[0] + slots[1] + slots[2] + slots[3];
+    if (RIGHT) __syncthreads();
+    return value;
+}
+
+KERNEL(reused_in_a_function) {
+    __shared__ float slots[4];
+    const float first = called_sum(own_sum(x, n) * 0.5f, slots), second = called_sum(own_sum(x, n) * 0.25f, slots);
+    if (T == 127) y[ROW] = first + 2 * second;
+}
+
+KERNEL(reused_around_an_mbarrier) {
+    __shared__ float tile[128];
+#pragma nv_diag_suppress static_var_with_dynamic_init
+    __shared__ cuda::barrier<cuda::thread_scope_block> barrier;
+    if (T == 0) init(&barrier, 128);
+    __syncthreads();
+    float sum = 0;
+    for (int start = 0; start < n; start += 128) {
+        tile[T] = at(x, n, start + T);
+        barrier.arrive_and_wait();
+        sum += tile[127 - T];
+        if (RIGHT) barrier.arrive_and_wait();
+    }
+    sum = block_sum(sum);
+    if (T == 0) y[ROW] = sum;
+}
+
+// ---- Lanes ----
+
+KERNEL(warp_tail) {
+    __shared__ volatile float part[64];
+    part[T] = own_sum(x, n);
+    __syncthreads();
+    if (T >= 32) return;
+#pragma unroll
+    for (int step = 32; step; step /= 2) {
+        const float sum = part[T] + part[T + step];
+        if (RIGHT) __syncwarp();
+        part[T] = sum;
+        if (RIGHT) __syncwarp();
+    }
+    if (T == 0) y[ROW] = part[0];
+}
+
+KERNEL(warp_tile_reused) {
+    __shared__ float tiles[4][32];
+    float sum = 0;
+    for (int start = 0; start < n; start += 128) {
+        tiles[T / 32][T % 32] = at(x, n, start + T);
+        __syncwarp();
+        sum += tiles[T / 32][31 - T % 32];
+        if (RIGHT) __syncwarp();
+    }
+    sum = block_sum(sum);
+    if (T == 0) y[ROW] = sum;
+}
+
+KERNEL(lane_broadcast) {
+    __shared__ volatile float total;
+    const float sum = warp_sum(own_sum(x, n));
+    if (T == 0) total = sum;
+    if (RIGHT) __syncwarp();
+    if (T == 31) y[ROW] = total;
+}
+
+KERNEL(active_lanes) {
+    float sum = own_sum(x, n);
+    __syncwarp();
+    const unsigned lanes = RIGHT ? ~0u : __activemask();
+    for (int step = 16; step; step /= 2) sum += __shfl_down_sync(lanes, sum, step);
+    if (T == 0) y[ROW] = sum;
+}
+
+// ---- Blocks ----
+
+// The sums are in fixed point, so their order does not show.
+__device__ int fixed(float value) { return __float2int_rn(fminf(fmaxf(value, -1e3f), 1e3f) * 1024); }
+
+KERNEL(cleared_by_first_block) {
+    if (!RIGHT && PART == 0 && T == 0) counts[ROW] = 0;
+    const float sum = block_sum(own_sum(x, n));
+    if (T == 0) atomicAdd(counts + ROW, fixed(sum));
+}
+
+KERNEL(from_fixed) { y[ROW] = counts[ROW] / 1024.0f; }
+
+__device__ void add_parts(float* y, const volatile float* parts) {
+    float sum = 0;
+    for (int part = 0; part < PARTS; part++) sum += parts[ROW * PARTS + part];
+    y[ROW] = sum;
+}
+
+KERNEL(grid_not_awaited) {
+    const float sum = block_sum(own_sum(x, n));
+    if (T == 0) parts[ROW * PARTS + PART] = sum;
+    if (RIGHT) cg::this_grid().sync();
+    else __nanosleep(20000);
+    if (PART == PARTS - 1 && T == 0) add_parts(y, parts);
+}
+
+// ---- Fences ----
+
+KERNEL(ticket) {
+    __shared__ bool is_last;
+    const float sum = block_sum(own_sum(x, n));
+    if (T == 0) {
+        parts[ROW * PARTS + PART] = sum;
+        if (RIGHT) __threadfence();
+        is_last = atomicAdd(counts + ROW, 1) == PARTS - 1;
+    }
+    __syncthreads();
+    if (is_last && T == 0) {
+        __threadfence();
+        add_parts(y, parts);
+    }
+}
+
+// One thread's fence covers the store of another, behind a barrier.
+KERNEL(ticket_of_block_scope) {
+    __shared__ bool is_last;
+    const float sum = block_sum(own_sum(x, n));
+    if (T == 100) parts[ROW * PARTS + PART] = sum;
+    __syncthreads();
+    if (T == 0) {
+        RIGHT ? __threadfence() : __threadfence_block();
+        is_last = atomicAdd(counts + ROW, 1) == PARTS - 1;
+    }
+    __syncthreads();
+    if (is_last && T == 0) add_parts(y, parts);
+}
+
+KERNEL(fence_behind_ticket) {
+    const float sum = block_sum(own_sum(x, n));
+    if (T != 0) return;
+    parts[ROW * PARTS + PART] = sum;
+    if (RIGHT) __threadfence();
+    const bool is_last = atomicAdd(counts + ROW, 1) == PARTS - 1;
+    __threadfence();
+    if (is_last) add_parts(y, parts);
+}
+
+KERNEL(ticket_before_barrier) {
+    const float sum = block_sum(own_sum(x, n));
+    if (T == 100) parts[ROW * PARTS + PART] = sum;
+    __threadfence();
+    if (RIGHT) __syncthreads();
+    if (T != 0) return;
+    __nanosleep(2000);
+    if (atomicAdd(counts + ROW, 1) == PARTS - 1) add_parts(y, parts);
+}
+
+KERNEL(turns) {
+    const float sum = block_sum(own_sum(x, n));
+    if (T != 0) return;
+    cuda::atomic_ref<int, cuda::thread_scope_device> turn(counts[ROW]);
+    for (const long long start = clock64(); turn.load(cuda::memory_order_acquire) != PART && clock64() - start < 1ll << 32;) {}
+    y[ROW] = PART ? y[ROW] + sum : sum;
+    turn.store(PART + 1, RIGHT ? cuda::memory_order_release : cuda::memory_order_relaxed);
+}
+
+__device__ int tickets[4096];
+
+KERNEL(ticket_in_a_variable) {
+    const float sum = block_sum(own_sum(x, n));
+    if (T != 0) return;
+    parts[ROW * PARTS + PART] = sum;
+    if (RIGHT) __threadfence();
+    if (atomicInc((unsigned*)tickets + ROW, PARTS - 1) == PARTS - 1) add_parts(y, parts);
+}
+
+// ---- Bounds ----
+
+KERNEL(past_a_static_array) {
+    __shared__ float tile[128], other[128];
+    tile[T] = own_sum(x, n), other[T] = n;
+    __syncthreads();
+    const float next = !RIGHT || T < 127 ? ((volatile float*)tile)[T + 1] : 0;
+    const float sum = block_sum((T < 127 ? next : tile[0]) + (other[127 - T] - n));
+    if (T == 0) y[ROW] = sum;
+}
+
+// It is launched with 500 bytes.
+KERNEL(past_the_launchs_size) {
+    extern __shared__ float tile[];
+    const float sum = own_sum(x, n);
+    if (!RIGHT || T < 125) tile[T] = sum;
+    __syncthreads();
+    const float total = block_sum(T < 125 ? tile[124 - T] : sum);
+    if (T == 0) y[ROW] = total;
+}
+
+// ---- Copies ----
+
+KERNEL(one_copy_too_many_pending) {
+    __shared__ float tiles[3][128];
+    const auto fetch = [&](int tile) {
+        const int i = tile * 128 + T;
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2; cp.async.commit_group;" ::"r"(shared_address(&tiles[tile % 3][T])),
+                     "l"(x + (size_t)ROW * n + min(i, n - 1)), "r"(i < n ? 4 : 0) : "memory");
+    };
+    fetch(0), fetch(1);
+    float sum = 0;
+    for (int tile = 0; tile * 128 < n; tile++) {
+        __nanosleep(3000);
+        asm volatile("cp.async.wait_group %0;" ::"n"(RIGHT ? 1 : 2) : "memory");
+        __syncthreads();
+        fetch(tile + 2);
+        sum += tiles[tile % 3][127 - T];
+    }
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    sum = block_sum(sum);
+    if (T == 0) y[ROW] = sum;
+}
+
+KERNEL(group_copy) {
+    __shared__ __align__(16) float tile[128];
+    const auto block = cg::this_thread_block();
+    float sum = 0;
+    for (int start = 0; start < n; start += 128) {
+        cg::memcpy_async(block, tile, x + (size_t)ROW * n + start, cuda::aligned_size_t<16>(4 * min(128, n - start)));
+        __nanosleep(5000);
+        if (RIGHT) cg::wait(block);
+        else block.sync();
+        sum += start + T < n ? tile[T] : 0;
+        block.sync();
+    }
+    sum = cg::reduce(cg::tiled_partition<32>(block), sum, cg::plus<float>());
+    sum = block_sum(T % 32 ? 0 : sum);
+    if (T == 0) y[ROW] = sum;
+}
+
+// On Hopper this is a bulk copy.
+KERNEL(copy_with_an_mbarrier) {
+    __shared__ __align__(16) float tile[128];
+    __shared__ cuda::barrier<cuda::thread_scope_block> barrier;
+    if (T == 0) init(&barrier, 128);
+    __syncthreads();
+    float sum = 0;
+    for (int start = 0; start < n; start += 128) {
+        const cuda::aligned_size_t<16> nbytes(4 * min(128, n - start));
+        cuda::memcpy_async(cg::this_thread_block(), tile, x + (size_t)ROW * n + start, nbytes, barrier);
+        __nanosleep(5000);
+        if (RIGHT) barrier.arrive_and_wait();
+        sum += start + T < n ? ((volatile float*)tile)[T] : 0;
+        if (!RIGHT) barrier.arrive_and_wait();
+        __syncthreads();
+    }
+    sum = block_sum(sum);
+    if (T == 0) y[ROW] = sum;
+}
+
+KERNEL(pipeline) {
+    __shared__ float tiles[2][128];
+    __shared__ cuda::pipeline_shared_state<cuda::thread_scope_block, 2> state;
+    auto pipe = cuda::make_pipeline(cg::this_thread_block(), &state);
+    const auto fetch = [&](int tile) {
+        pipe.producer_acquire();
+        cuda::memcpy_async(&tiles[tile % 2][T], x + (size_t)ROW * n + min(tile * 128 + T, n - 1), cuda::aligned_size_t<4>(4), pipe);
+        pipe.producer_commit();
+    };
+    fetch(0);
+    float sum = 0;
+    for (int tile = 0; tile * 128 < n; tile++) {
+        if (tile * 128 + 128 < n) fetch(tile + 1);
+        pipe.consumer_wait();
+        if (!RIGHT) pipe.consumer_release();
+        sum += tile * 128 + 127 - T < n ? tiles[tile % 2][127 - T] : 0;
+        if (RIGHT) pipe.consumer_release();
+    }
+    sum = block_sum(sum);
+    if (T == 0) y[ROW] = sum;
+}
+
+#if __CUDA_ARCH__ >= 900
+KERNEL(bulk_store) {
+    __shared__ __align__(16) float tile[4];
+    const float sum = block_sum(own_sum(x, n));
+    if (T != 0) return;
+    *(float4*)tile = {sum, 0, 0, 0};
+    asm volatile("fence.proxy.async; cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], 16; cp.async.bulk.commit_group;"
+                 ::"l"(parts + 4 * ROW), "r"(shared_address(tile)) : "memory");
+    __nanosleep(5000);
+    if (RIGHT) asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+    *(volatile float*)tile = 0;
+    asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async;" ::: "memory");
+    y[ROW] = *(volatile float*)(parts + 4 * ROW);
+}
+
+extern "C" __global__ void __cluster_dims__(4) cluster(const float* x, float* y, float* parts, int* counts, int n) {
+    __shared__ float part;
+    const auto cluster = cg::this_cluster();
+    const float sum = block_sum(own_sum(x, n));
+    if (T == 0) part = sum;
+    cluster.sync();
+    float total = 0;
+    for (int other = 0; other < 4 && PART == 0 && T == 0; other++) total += *cluster.map_shared_rank(&part, other);
+    if (PART == 0 && T == 0) y[ROW] = total;
+    if (RIGHT) cluster.sync();
+    else __nanosleep(5000);
+    if (T == 0) *(volatile float*)&part = 0;
+    cluster.sync();
+}
+
+// ---- Dependent launches ----
+
+KERNEL(parts_with_trigger) {
+    asm volatile("griddepcontrol.launch_dependents;");
+    const float sum = block_sum(own_sum(x, n));
+    if (T == 0) parts[ROW * PARTS + PART] = sum;
+}
+
+KERNEL(parts_without_trigger) {
+    const float sum = block_sum(own_sum(x, n));
+    if (T == 0) parts[ROW * PARTS + PART] = sum;
+}
+
+KERNEL(dependent) {
+    __nanosleep(10000);
+    if (RIGHT) asm volatile("griddepcontrol.wait;" ::: "memory");
+    if (PART == 0 && T == 0) add_parts(y, parts);
+}
+#endif

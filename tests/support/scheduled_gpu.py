@@ -1,0 +1,102 @@
+"""A model of a GPU with a scheduler, for gate 2."""
+
+from unittest.mock import Mock
+
+import numpy as np
+
+from kernelgate._gates.repeat import gate
+from kernelgate._judge.check import CheckContext
+from kernelgate._launch.heartbeat import Heartbeat
+from kernelgate._launch.image_harness import ImageHarness
+from kernelgate.runners._api.device import DeviceInfo, Function, ImageDevice, Limits, Parameter, Resources
+from kernelgate.runners._api.scheduler import Original, Overrun, Scheduler, SecondBuild
+from kernelgate.runners._errors import UnavailableError
+from kernelgate.runners._memory.host import HostBlock
+from kernelgate.runners._ptx import rewriting
+from kernelgate.runners._ptx.schedules import Late
+
+PTX = """.version 8.0 .target sm_90 .address_size 64
+.file 1 "sum.cu"
+.shared .b32 tile[64];
+.entry sum() {
+    .reg .b32 %r;
+    .reg .b64 %rd;
+    .loc 1 11 0
+    bar.sync 0;
+    .loc 1 12 0
+    bar.sync 0;
+    .loc 1 13 0
+    ld.shared.b32 %r, [tile];
+    .loc 1 14 0
+    griddepcontrol.launch_dependents;
+    .loc 1 15 0
+    st.volatile.global.b32 [%rd], %r;
+}"""
+
+
+class Gpu(ImageDevice, Scheduler):
+    """Its kernel stores 0. It stores 1 if the site on `line` holds back what `late` names, in one direction."""
+
+    info = DeviceInfo("cuda", "model", "a model", "", "", 1024, 1 << 16)
+    limits = Limits(1024, (1024, 1024, 64), (1 << 20,) * 3, 1 << 16)
+
+    def __init__(self, late=None, line=0, *, overruns=False, rounds_otherwise=False, has_ptx=True):
+        self.late, self.overruns, self.rounds_otherwise, self.has_ptx = late, overruns, rounds_otherwise, has_ptx
+        self.rewritten = rewriting.rewritten(PTX, "sum", "", 32)
+        sites = enumerate(self.rewritten.sites)
+        self.sites = [number for number, site in sites if site.lines and site.lines[0].number == line]
+        self.schedules = []
+
+    def allocate(self, *request):
+        return HostBlock(*request)
+
+    def synchronize(self):
+        pass
+
+    def poison_shared(self, word, nbytes):
+        pass
+
+    def scheduler(self, cache):
+        return self
+
+    def load(self, source, cache):
+        if isinstance(source, Original):
+            if not self.has_ptx:
+                raise UnavailableError("it comes with no PTX")
+            return SecondBuild(source, cache, 2, self.rewritten)
+        return Mock(function=lambda name: self.function(), listed_name=lambda function: "sum", alignment=128)
+
+    def function(self, *, is_second=False):
+        def launch(geometry, arguments):
+            value = float(self.rounds_otherwise * 4 + self.is_lost()) if is_second else 0
+            arguments[0].block.write(0, np.full(4, value, np.float32).view(np.uint8))
+
+        made = Mock(Function, resources=Resources(1024, 256, 0, 32), launch=launch)
+        made.parameters = [Parameter("y", "pointer", 8)]
+        made.name, made.original = "sum", Original("sum", "sum", 1, tuple)
+        made.with_code = lambda handle: self.function(is_second=True)
+        return made
+
+    def is_lost(self):
+        schedule = self.schedules[-1]
+        is_chosen = schedule.only is None or any(site in schedule.only[1] for site in self.sites)
+        return schedule.late is self.late and (schedule.is_reversed or self.late is Late.STORES) and is_chosen
+
+    def start(self, kernels, schedule, overtaken):
+        self.schedules.append(schedule)
+
+    def finish(self, kernels):
+        return Overrun(self.sites[-1], 256, 256, 0) if self.overruns else None
+
+    def with_lines(self, kernel):
+        return self.rewritten
+
+
+def repeat_gate(project, gpu, sizes="4, 64"):
+    project.write("sum.cu", "")
+    kernel = project.declare(f"""
+        @kg.kernel(ref.row_max(dtype="f32"), source="sum.cu", served=[{{"rows": 4, "n": 1}}], dims={{"rows": kg.dim(step=4)}})
+        def row_max(image, y):
+            image.sum[{sizes}](y)
+        """)
+    return gate.run(CheckContext(ImageHarness(kernel, {}, gpu, Heartbeat()), 7))
