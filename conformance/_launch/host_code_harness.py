@@ -107,7 +107,7 @@ class HostBuild:
         """Return the PTX of each source. Its lines take another compilation."""
         units = self.library().units
         if with_lines:
-            sources = [replace(unit.source, options=(*unit.source.options, "-lineinfo")) for unit in units]
+            sources = [replace(unit.source, options=(*unit.source.options, "--generate-line-info")) for unit in units]
             pairs = zip(sources, units, strict=True)
             units = [
                 building.compile_unit(source, unit.tried, self._target, default_folder()) for source, unit in pairs

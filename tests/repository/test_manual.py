@@ -34,8 +34,8 @@ from support.libraries import declaration as library_declaration
 from support.listings import listing
 from support.paths import ROOT
 from support.projects import checker
+from support.races.model import Gpu, repeat_gate
 from support.sample_receipts import program
-from support.scheduled_gpu import Gpu, repeat_gate
 from support.sources import lines
 from support.tools import need
 

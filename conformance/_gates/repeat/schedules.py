@@ -104,15 +104,26 @@ class Schedules:
 
 def explain(scheduling: Scheduling, schedule: Schedule, differs: Callable[[Schedule], bool]) -> tuple[Explanation, str]:
     """Explain a difference, and name the one site that is enough to cause it, if there is one."""
-    explanation = EXPLANATIONS[schedule.late]
-    for kernel in scheduling.kernels():
-        numbers = [number for number, site in enumerate(kernel.rewritten.sites) if schedule.late in site.late]
-        while numbers:
-            halves = (numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :])
-            tries = ((half, (kernel.number, range(half[0], half[-1] + 1))) for half in halves if half)
-            numbers = next((half for half, only in tries if differs(replace(schedule, only=only))), [])
-            if len(numbers) == 1:
-                site = kernel.rewritten.sites[numbers[0]]
-                explanation = _DEPENDENT if site.late == (Late.GROUPS,) else explanation
-                return explanation, explanation.site.format(site.what, scheduling.place(kernel, numbers[0]))
-    return explanation, ""
+    # Any pause in a kernel that is overtaken has the same effect as the one at its trigger, so that is tried first.
+    for at_trigger in (True, False):
+        explanation = _DEPENDENT if at_trigger else EXPLANATIONS[schedule.late]
+        for kernel in scheduling.kernels():
+            sites = kernel.rewritten.sites
+            numbers = [
+                number
+                for number, site in enumerate(sites)
+                if schedule.late in site.late and (site.late == (Late.GROUPS,)) == at_trigger
+            ]
+            if (number := _bisect(numbers, kernel.number, schedule, differs)) is not None:
+                return explanation, explanation.site.format(sites[number].what, scheduling.place(kernel, number))
+    return EXPLANATIONS[schedule.late], ""
+
+
+def _bisect(sites: list[int], kernel: int, schedule: Schedule, differs: Callable[[Schedule], bool]) -> int | None:
+    while sites:
+        halves = filter(None, (sites[: len(sites) // 2], sites[len(sites) // 2 :]))
+        tries = ((half, replace(schedule, only=(kernel, range(half[0], half[-1] + 1)))) for half in halves)
+        sites = next((half for half, narrowed in tries if differs(narrowed)), [])
+        if len(sites) == 1:
+            return sites[0]
+    return None

@@ -263,7 +263,7 @@ class _CompiledImage(Image):
         return CudaFunction(Original(name, symbols[0], int(handle), ptx, with_lines, owner=self), parameters)
 
     def _ptx_with_lines(self, expression: str | None) -> Sequence[str]:
-        source = replace(self._source, options=(*self._source.options, "-lineinfo"))
+        source = replace(self._source, options=(*self._source.options, "--generate-line-info"))
         return cuda.compile_source(source, self._architecture, self._cache, expression).ptx()
 
     def _load(self, name: str, binary: bytes) -> dict[str, Any]:

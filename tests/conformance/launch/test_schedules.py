@@ -9,7 +9,7 @@ import pytest
 from kernelgate.runners._ptx.schedules import Late
 
 from support.paths import TESTS
-from support.scheduled_gpu import Gpu, repeat_gate
+from support.races.model import Gpu, repeat_gate
 from support.sources import lines
 
 RACES = TESTS / "support" / "races"

@@ -10,10 +10,11 @@ from cuda.bindings import driver
 
 from kernelgate.runners._api.device import Geometry
 from kernelgate.runners._api.limits import limit_faults, with_room
+from kernelgate.runners._api.scheduler import Original
 from kernelgate.runners._chips.rules import fit
 from kernelgate.runners._chips.table import built_in
 from kernelgate.runners._compilers import nvrtc
-from kernelgate.runners._drivers.cuda import attributes, cupti, device
+from kernelgate.runners._drivers.cuda import attributes, cupti, device, modules
 from kernelgate.runners._errors import KernelFaultError
 from kernelgate.runners._images.reading import codes, usages
 from kernelgate.runners._sources.sources import Source
@@ -47,7 +48,8 @@ def calls_of(monkeypatch):
         model = Driver()
         monkeypatch.setattr(device, "driver", model)
         monkeypatch.setattr(attributes, "driver", model)
-        function = device.CudaFunction(None, "k", "handle", [])
+        monkeypatch.setattr(modules, "driver", model)
+        function = device.CudaFunction(Original("k", "k", 1, tuple), [])
         model.calls.clear()
         function.launch(geometry, [])
         return model.calls
@@ -57,7 +59,7 @@ def calls_of(monkeypatch):
 
 def test_a_plain_launch_makes_one_call(calls_of):
     ((name, *arguments),) = calls_of(Geometry((2, 3, 4), (5, 6, 7), 8))
-    assert (name, arguments[:9]) == ("cuLaunchKernel", ["handle", 2, 3, 4, 5, 6, 7, 8, 0])
+    assert (name, int(arguments[0]), arguments[1:9]) == ("cuLaunchKernel", 1, [2, 3, 4, 5, 6, 7, 8, 0])
 
 
 @pytest.mark.parametrize(

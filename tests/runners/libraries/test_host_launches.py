@@ -34,7 +34,7 @@ class ScriptedGpu(CpuDevice):
         self._activity = activity
 
     @contextlib.contextmanager
-    def watching(self, on_refusal):
+    def watching(self, on_refusal, swaps=None):
         yield self._activity
 
 
