@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from kernelgate._failures import saved
 from kernelgate._failures.report import Reporter
@@ -67,7 +68,8 @@ class Sweep:
         self._judged_shapes: dict[str, set[str]] = {name: set() for name in self._scores}
         #: For each output and shape, the worst error over its error bound.
         self._errors: dict[str, dict[str, float]] = {name: {} for name in self._scores}
-        self._latest: tuple[InputSet, ErrorBounds, dict[str, Expected]] | None = None
+        #: The intervals of one input set, for as long as that lives.
+        self._latest: WeakKeyDictionary[InputSet, tuple[ErrorBounds, dict[str, Expected]]] = WeakKeyDictionary()
         self.saved_case = saved.load(context)
         if self.saved_case is not None:
             # It is not counted, so that the metrics do not depend on what is on disk.
@@ -91,8 +93,11 @@ class Sweep:
         for case in cases:
             if self.context.finished:
                 return
-            if self.context.kernel.describe(case.shape) in self.context.unheld:
-                continue
+            self._run_one(case, then)
+            del case  # Frees its intervals before the next are computed.
+
+    def _run_one(self, case: Case, then: Callable[[Case, LaunchResult], None] | None) -> None:
+        if self.context.kernel.describe(case.shape) not in self.context.unheld:
             with self.context.holding(case.shape):
                 result = self.check(case, self._conditions(case), counted=True)
                 if result is not None and then is not None:
@@ -121,6 +126,7 @@ class Sweep:
                 self.run([case], then)
                 if self.context.finished:
                     return
+                del case
             self._reporter.release()
         # Every shape has had its chance to show another fault, such as a stray write.
         self.context.finds_all &= not self._reporter.is_settled
@@ -156,11 +162,11 @@ class Sweep:
         bounds = self.context.error_bounds
         if isinstance(input_set, EvaluatedInputSet) and input_set.error_bounds == bounds:
             return input_set.expected
-        if self._latest is None or self._latest[:2] != (input_set, bounds):
-            self._latest = None  # Frees the last set's intervals first.
+        if input_set not in self._latest or self._latest[input_set][0] != bounds:
+            self._latest.clear()  # Frees the last set's intervals first.
             with self.context.harness.stage("computing the reference"):
-                self._latest = (input_set, bounds, input_set.op.expect(input_set.values, input_set.shape, bounds))
-        return self._latest[2]
+                self._latest[input_set] = (bounds, input_set.op.expect(input_set.values, input_set.shape, bounds))
+        return self._latest[input_set][1]
 
     def has_shown(self, name: str) -> bool:
         """Tell whether enough of an output has been judged so far, and finely enough."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -135,11 +135,12 @@ def wrong_elements(
 
 def right_elements(case: Case, output: Operand, expected: Expected, stored: Array, poison_word: int | None) -> Array:
     """Return a mask of the elements of `stored` that are right."""
-    batch_dims = case.input_set.op.batch_dims
-    masks = [
-        _is_right(chunk, decode(chunk.stored), poison_word) for chunk in _chunks(case, output, expected, {}, stored)
-    ]
-    return np.concatenate(masks, output.dims.index(batch_dims[0])) if batch_dims else masks[0]
+    right = np.empty(stored.shape, bool)
+    for chunk in _chunks(case, output, expected, {}, stored):
+        spans = {dim: slice(at[0], at[-1] + 1) for dim, at in chunk.indices.items()}
+        index: list[Any] = [*(spans.get(dim, slice(None)) for dim in output.dims), ...]
+        right[*index] = _is_right(chunk, decode(chunk.stored), poison_word)
+    return right
 
 
 def holds_poison(stored: Array, word: int | None) -> Array:
@@ -173,10 +174,10 @@ def _distinct_rows(case: Case, output: Operand, stored: Stored) -> tuple[dict[st
 def _chunks(
     case: Case, output: Operand, expected: Expected, kept: Mapping[str, Array], stored: Array
 ) -> Iterator[_Chunk]:
-    """Cut `stored`, which holds the `kept` indices of an output, along the first batch dimension."""
+    """Cut `stored`, which holds the `kept` indices of an output, along the first batch dimension and then others."""
     batch_dims = case.input_set.op.batch_dims
     if not batch_dims:
-        yield _Chunk({}, stored, expected)
+        yield from _pieces(output, _Chunk({}, stored, expected))
         return
     leading, axis = batch_dims[0], output.dims.index(batch_dims[0])
     rows = kept.get(leading, np.arange(stored.shape[axis]))
@@ -185,7 +186,22 @@ def _chunks(
     for start in range(0, rows.size, step):
         span = slice(start, start + step)
         intervals = _gather_intervals(expected, output, {**in_set, leading: in_set[leading][span]})
-        yield _Chunk({**kept, leading: rows[span]}, stored[(slice(None),) * axis + (span,)], intervals)
+        chunk = _Chunk({**kept, leading: rows[span]}, stored[(slice(None),) * axis + (span,)], intervals)
+        yield from _pieces(output, chunk)
+
+
+def _pieces(output: Operand, chunk: _Chunk) -> Iterator[_Chunk]:
+    """Cut a chunk that is still large, such as one image, along its outermost axes."""
+    if chunk.stored.size <= 2 * _CHUNK_ELEMENTS:
+        yield chunk
+        return
+    axis, length = next((axis, length) for axis, length in enumerate(chunk.stored.shape) if length > 1)
+    dim, step = output.dims[axis], max(1, _CHUNK_ELEMENTS * length // chunk.stored.size)
+    indices = chunk.indices.get(dim)
+    for start in range(0, length, step):
+        index = (*[slice(None)] * axis, span := slice(start, min(start + step, length)))
+        own = np.arange(span.start, span.stop) if indices is None else indices[span]
+        yield from _pieces(output, _Chunk({**chunk.indices, dim: own}, chunk.stored[index], chunk.expected[index]))
 
 
 def _gather_intervals(expected: Expected, output: Operand, indices: Mapping[str, Array]) -> Expected:

@@ -106,16 +106,19 @@ def schedule(
     def in_order() -> Iterator[Case]:
         for step in opening:
             begun[step] = begin(step)
-            for (shape, _), at_shape in zip(step.launches, begun[step], strict=True):
-                if shape in kernel.served:
-                    yield next(at_shape)
+            served = (at for at, (shape, _) in enumerate(step.launches) if shape in kernel.served)
+            yield from (next(begun[step][at]) for at in served)
         for step in steps:
             yield from itertools.chain.from_iterable(begun.pop(step) if step in begun else begin(step))
 
-    for case in in_order():
+    def counted(case: Case) -> Case:
+        nonlocal done
         report(Status(f"case {done + 1} of {total}", done / total))
         done += 1
-        yield case
+        return case
+
+    # No variable may hold a case while the next is made, or two input sets' intervals would take memory at once.
+    yield from map(counted, in_order())
 
 
 def one_case(kernel: Kernel, shape: Shape, pattern_set: PatternSet, seed: int) -> Case:

@@ -50,10 +50,11 @@ class Evaluation(Generic[Value]):
 
     def __init__(self, op: Op, arithmetic: Arithmetic[Value], inputs: Mapping[str, Array], shape: Shape) -> None:
         self._op = op
-        self._arithmetic = arithmetic
+        self.arithmetic = arithmetic
         self._inputs = inputs
         self._shape = shape
         self._latest: dict[Node, tuple[list[range], Value]] = {}
+        self._moves: dict[Node, Move] = {}
         self._used: Counter[Node] = Counter()
 
     def value(self, node: Node, window: Window) -> Value:
@@ -73,6 +74,22 @@ class Evaluation(Generic[Value]):
                     self._release(top)
         return self._latest[node][1]
 
+    def step(self, node: Node, args: Mapping[Node, Value], move: Move | None = None) -> Value:
+        """Compute one node from its arguments' values, and keep nothing.
+
+        They may be blocks of those values. `move` then stands in for a move that knows the whole shape.
+        """
+        self._latest = {arg: ([], value) for arg, value in args.items()}
+        self._moves = {node: move} if move else {}
+        with np.errstate(all="ignore"):
+            value = self._compute(node, {})
+        self._latest, self._moves = {}, {}
+        return value
+
+    def keep(self, node: Node, window: Window, value: Value) -> None:
+        """Take a node's value within a window as it is given."""
+        self._latest[node] = (_spans(node, window), value)
+
     def _has(self, node: Node, window: Window) -> bool:
         return node in self._latest and (not window or self._latest[node][0] == _spans(node, window))
 
@@ -88,7 +105,7 @@ class Evaluation(Generic[Value]):
                 del self._latest[arg]
 
     def _compute(self, node: Node, window: Window) -> Value:
-        arithmetic = self._arithmetic
+        arithmetic = self.arithmetic
         match node:
             case Node(kind="input", operand=str(name)):
                 if not self._op.inputs[name].format.is_float:
@@ -105,7 +122,7 @@ class Evaluation(Generic[Value]):
                 is_held = np.array_equal(values.astype(np.float32), values, equal_nan=True)
                 return arithmetic.load(values) if is_held else arithmetic.constant(values)
             case Node(kind="move", args=(x,), move=Move() as move):
-                return arithmetic.rearrange(self.value(x, window), move)
+                return arithmetic.rearrange(self.value(x, window), self._moves.get(node, move))
             case Node(kind="bitwise", function=str(function)):
                 return self._integers(bitwise(function, *(self._whole_numbers(arg, window) for arg in node.args)))
             case Node(kind="less") if self._compares_large_integers(node, window):
@@ -148,12 +165,12 @@ class Evaluation(Generic[Value]):
         def split(values: Array) -> Array:
             return values.reshape(*values.shape[:axis], -1, size, *values.shape[axis + 1 :])
 
-        reduced = getattr(self._arithmetic, reduction)(self._arithmetic.rearrange(value, split), axis + 1)
-        return self._arithmetic.rearrange(reduced, lambda values: values.squeeze(axis + 1).repeat(size, axis))
+        reduced = getattr(self.arithmetic, reduction)(self.arithmetic.rearrange(value, split), axis + 1)
+        return self.arithmetic.rearrange(reduced, lambda values: values.squeeze(axis + 1).repeat(size, axis))
 
     def _last_places(self, node: Node, window: Window) -> Value:
         """Return the indexes of the largest values, where the last wins a tie. It is the first of the reversed row."""
-        arithmetic: Any = self._arithmetic
+        arithmetic: Any = self.arithmetic
         dim = str(node.along)
         row = arithmetic.rearrange(self.value(node.args[0], window), partial(np.flip, axis=self._axis(dim)))
         if node.into is None:
@@ -167,7 +184,7 @@ class Evaluation(Generic[Value]):
     def _indexes(self, index: Node, window: Window) -> Array:
         if index in self._op.integer_nodes:
             return Exact().integers(self._exactly.value(index, window))
-        return self._arithmetic.integers(self.value(index, window))
+        return self.arithmetic.integers(self.value(index, window))
 
     def _compares_large_integers(self, node: Node, window: Window) -> bool:
         """Tell whether a comparison is of integers that fp32 may not hold, and has one right answer."""
@@ -188,9 +205,9 @@ class Evaluation(Generic[Value]):
         """Load integers, which are rounded if fp32 may not hold them."""
         floats = values.astype(np.float64, copy=False)
         return (
-            self._arithmetic.constant(floats)
+            self.arithmetic.constant(floats)
             if np.abs(floats).max(initial=0) > _FITS_FP32
-            else self._arithmetic.load(floats)
+            else self.arithmetic.load(floats)
         )
 
     @cached_property
@@ -205,7 +222,7 @@ class Evaluation(Generic[Value]):
             pair_last = np.moveaxis(values, axes, (-2, -1))
             return np.moveaxis(pair_last.reshape(*pair_last.shape[:-2], -1, 1), (-2, -1), axes)
 
-        return self._arithmetic.rearrange(value, move)
+        return self.arithmetic.rearrange(value, move)
 
     def _gather(self, table: Value, dim: str, index: Array) -> Value:
         """Look up a table along a dimension."""
@@ -219,7 +236,7 @@ class Evaluation(Generic[Value]):
             # Many times quicker, where the index runs along one axis that the table lacks.
             return values.take(index.ravel(), axis).swapaxes(axis, target)
 
-        return self._arithmetic.rearrange(table, move)
+        return self.arithmetic.rearrange(table, move)
 
     def _input(self, name: str, window: Window) -> Array:
         """Return a window of an input, with an axis for each of the op's dimensions."""
@@ -254,15 +271,15 @@ class ExactEvaluation(Evaluation[Whole]):
             assert self._decide is not None
             return self._decide(node, window)
         if node.operand is not None:
-            return self._arithmetic.load(self._input(node.operand, window))
+            return self.arithmetic.load(self._input(node.operand, window))
         if node.literal is not None:
-            return self._arithmetic.load(node.literal.array)
+            return self.arithmetic.load(node.literal.array)
         if node.kind == "constant":
-            return self._arithmetic.load(np.full([1] * len(self._op.dims), int(node.detail), object))
+            return self.arithmetic.load(np.full([1] * len(self._op.dims), int(node.detail), object))
         return super()._compute(node, window)
 
     def _indexes(self, index: Node, window: Window) -> Array:
-        return self._arithmetic.integers(self.value(index, window))
+        return self.arithmetic.integers(self.value(index, window))
 
     def _needs(self, node: Node) -> tuple[Node, ...]:
         return () if node in self._op.decisions else node.args
@@ -271,7 +288,7 @@ class ExactEvaluation(Evaluation[Whole]):
         return self.value(node, window).values
 
     def _integers(self, values: Array) -> Whole:
-        return self._arithmetic.load(values)
+        return self.arithmetic.load(values)
 
 
 def _spans(node: Node, window: Window) -> list[range]:

@@ -64,11 +64,14 @@ class Interval:
         """Where the range holds an infinity and something else."""
         return np.asarray((self.max_abs == np.inf) & (self.low != self.high))
 
-    @cached_property
+    @property
     def finite_part(self) -> "Interval":
         """The same intervals, with zero in place of each that is not finite."""
-        if self.is_finite:
-            return self
+        # To cache `self` would make a cycle, and its arrays would wait for the garbage collector.
+        return self if self.is_finite else self._with_zeros
+
+    @cached_property
+    def _with_zeros(self) -> "Interval":
         finite = np.isfinite(self.max_abs)
         low = np.where(finite, self.low, 0.0)
         return point(low) if self.is_point else Interval(low, np.where(finite, self.high, 0.0))

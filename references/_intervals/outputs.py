@@ -1,7 +1,8 @@
 """The intervals of an op's outputs: its formula evaluated window by window, and rounded for the store."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -26,17 +27,22 @@ def expect(
     error_bounds: ErrorBounds = STRICT,
     accumulator: Format | None = None,
     regrouping: Callable[..., RegroupedEvaluation] = RegroupedEvaluation,
+    *,
+    blocks: Callable[[Evaluation[Any]], Iterable[tuple[str, Window]]] | None = None,
+    out: Mapping[str, Expected] | None = None,
 ) -> dict[str, Expected]:
-    """Return the intervals of each output, for some `inputs`. Sums run in the op's accumulator, or the one given."""
+    """Return the intervals of each output, for some `inputs`. Sums run in the op's accumulator, or the one given.
+
+    `blocks` gives each output's windows, in place of a formula's. `out` has arrays to fill, from `empty`.
+    """
+    evaluation: Evaluation[Any]
     accumulator, regrouped = accumulator or op.accum, None
     if error_bounds.regrouped or op.options.output_bits:
-        regrouped = regrouping(op, error_bounds, accumulator, inputs, shape)
+        evaluation = regrouped = regrouping(op, error_bounds, accumulator, inputs, shape)
         interval_of = regrouped.interval
     else:
-        as_written: Evaluation[Interval] = Evaluation(
-            op, Intervals(error_bounds, Accumulator(accumulator)), inputs, shape
-        )
-        interval_of = as_written.value
+        evaluation = Evaluation(op, Intervals(error_bounds, Accumulator(accumulator)), inputs, shape)
+        interval_of = evaluation.value
 
     def decide(node: Node, window: Window) -> Whole:
         value = interval_of(node, window)
@@ -45,41 +51,42 @@ def expect(
 
     exactly = ExactEvaluation(op, inputs, shape, decide)
     roots = {name: op.store(name)[0] for name in op.outputs}
-    expected = {name: _empty(op, name, shape, with_infinite=regrouped is not None) for name in op.outputs}
+    expected = dict(
+        out or {name: empty(op, name, each.extents(shape), error_bounds) for name, each in op.outputs.items()}
+    )
     coarse = [output for output in op.outputs.values() if output.format.is_float and op.options.output_bits]
     sizes = {output.name: np.empty(output.extents(shape)) for output in coarse}
-    for window in windows(op, shape):
-        for name, output in op.outputs.items():
-            into, root = expected[name], roots[name]
-            parts: list[tuple[Array, Array]] = []
-            if into.integers is None:
-                value = interval_of(root, window)
-            else:
-                exact = _stored_integers(exactly.value(root, window), output.format)
-                parts += zip(into.integers, exact, strict=True)
-                value = point(exact.wrapped.astype(np.float64))
-                if not exact.known.all():
-                    value = where(point(exact.known.astype(np.float64)), value, interval_of(root, window))
-            if regrouped is not None and into.infinite is not None:
-                parts.append((into.infinite, regrouped.may_be_infinite(root, window)))
-                if name in sizes:
-                    parts.append((sizes[name], regrouped.value(root, window).size))
-            with np.errstate(all="ignore"):
-                stored = _stored_range(value, into.roundings)
-                parts += [(into.low, stored.low), (into.high, stored.high), (into.nan, stored.nan)]
-                parts += [(into.middle, value.middle), (into.radius, value.radius)]
-            for array, part in parts:
-                array[region(output, window)] = as_operand(op, output, np.broadcast_to(part, value.low.shape))
+    for name, window in blocks(evaluation) if blocks else ((name, at) for at in windows(op, shape) for name in roots):
+        output, into, root = op.outputs[name], expected[name], roots[name]
+        parts: list[tuple[Array, Array]] = []
+        if into.integers is None:
+            value = interval_of(root, window)
+        else:
+            exact = _stored_integers(exactly.value(root, window), output.format)
+            parts += zip(into.integers, exact, strict=True)
+            value = point(exact.wrapped.astype(np.float64))
+            if not exact.known.all():
+                value = where(point(exact.known.astype(np.float64)), value, interval_of(root, window))
+        if regrouped is not None and into.infinite is not None:
+            parts.append((into.infinite, regrouped.may_be_infinite(root, window)))
+            if name in sizes:
+                parts.append((sizes[name], regrouped.value(root, window).size))
+        with np.errstate(all="ignore"):
+            stored = _stored_range(value, into.roundings)
+            parts += [(into.low, stored.low), (into.high, stored.high), (into.nan, stored.nan)]
+            parts += [(into.middle, value.middle), (into.radius, value.radius)]
+        for array, part in parts:
+            array[region(output, window)] = as_operand(op, output, np.broadcast_to(part, value.low.shape))
     return expected | {each.name: _with_fewer_bits(op, each, expected[each.name], sizes[each.name]) for each in coarse}
 
 
-def _empty(op: Op, name: str, shape: Shape, *, with_infinite: bool) -> Expected:
+def empty(op: Op, name: str, extents: tuple[int, ...], error_bounds: ErrorBounds) -> Expected:
     """Return an output's intervals, with arrays that are yet to be filled."""
     output = op.outputs[name]
-    extents, integers, infinite = output.extents(shape), None, None
+    integers = infinite = None
     if name in op.exact_outputs:
         integers = ExactIntegers(*(np.empty(extents, type) for type in (bool, *[output.format.dtype] * 2)))
-    elif with_infinite and output.format.is_float:
+    elif (error_bounds.regrouped or op.options.output_bits) and output.format.is_float:
         infinite = np.empty(extents, bool)
     low, high, middle, radius = (np.empty(extents) for _ in range(4))
     return Expected(low, high, np.empty(extents, bool), middle, radius, op.store(name)[1], integers, infinite)

@@ -37,6 +37,8 @@ class Mixing(NamedTuple):
 def follow(graph: Graph, axes: Mapping[str, int]) -> Mixing | dict[str, Array]:
     """Follow an axis of some inputs. Return where it is mixed, or else each output's indexes, with -1 for none."""
     spans: dict[Node, _Span] = {}
+    uses = graph.uses.copy()
+    uses.update(graph.results.values())
     for place, node in enumerate(graph.nodes):
         if node.operand is not None and node.operand in axes:
             sizes = graph.inputs[node.operand].extents({})
@@ -47,6 +49,10 @@ def follow(graph: Graph, axes: Mapping[str, int]) -> Mixing | dict[str, Array]:
             span = spans[node] = _span_of(graph, node, [spans.get(arg, _NOTHING) for arg in node.args])
             if span.first is not span.last and (span.first < span.last).any():
                 return Mixing(place, node, int((span.last - np.minimum(span.first, span.last)).max()) + 1)
+            for arg in node.args:
+                uses[arg] -= 1
+                if not uses[arg]:
+                    spans.pop(arg, None)
     return {
         name: np.broadcast_to(spans.get(root, _NOTHING).last, graph.shapes[root]).reshape(
             graph.outputs[name].extents({})

@@ -20,7 +20,7 @@ from kernelgate.references._formula.graph import walk
 from kernelgate.references._formula.op import Operand
 from kernelgate.references._formula.options import OPTION_NAMES, Options
 from kernelgate.references._intervals.layers import layers, widths
-from kernelgate.references._intervals.outputs import expect
+from kernelgate.references._intervals.outputs import empty, expect
 from kernelgate.references._protocol import (
     STEP_WORK,
     ErrorBounds,
@@ -33,6 +33,7 @@ from kernelgate.references._protocol import (
     Shape,
 )
 from kernelgate.references._torch import scans, structure
+from kernelgate.references._torch.blocks import in_blocks, plan_for
 from kernelgate.references._torch.dependence import Mixing, inputs_beneath
 from kernelgate.references._torch.gradients import gradient_name, scaled_late, with_gradients
 from kernelgate.references._torch.graph import Function, Graph, SizedOperand, trace
@@ -165,14 +166,14 @@ class TorchOp:
     ) -> dict[str, Expected]:
         bounds = error_bounds.with_fast_math() if self.options.fast_math else error_bounds
         whole: dict[str, Expected] = {}
+        extents = {name: each.extents(shape) for name, each in self.outputs.items()}
         for graph, index, part in self._parts(values, shape, _MOST_WORK / self.work(shape)):
-            expected = self._expect(graph, part, bounds, accumulator)
-            if all(graph.outputs[name].extents({}) == each.extents(shape) for name, each in self.outputs.items()):
-                return expected
-            for name, each in expected.items():
-                if name not in whole:
-                    whole[name] = each.select(partial(np.empty_like, shape=self.outputs[name].extents(shape)))
-                whole[name].fill(index[name], each)
+            if all(graph.outputs[name].extents({}) == extents[name] for name in extents):
+                return self._expect(graph, part, bounds, accumulator)
+            whole = whole or {name: empty(graph, name, extents[name], bounds) for name in extents}
+            out = {name: each[index[name]] for name, each in whole.items()}
+            for name, each in self._expect(graph, part, bounds, accumulator, out).items():
+                out[name].fill(..., each)
         return whole
 
     def _parts(
@@ -194,13 +195,29 @@ class TorchOp:
             yield graph, index, {name: array[index[name]] for name, array in values.items()}
 
     def _expect(
-        self, graph: Graph, values: Mapping[str, Array], bounds: ErrorBounds, accumulator: Format | None
+        self,
+        graph: Graph,
+        values: Mapping[str, Array],
+        bounds: ErrorBounds,
+        accumulator: Format | None,
+        out: Mapping[str, Expected] | None = None,
     ) -> dict[str, Expected]:
         regrouping = partial(TracedEvaluation, is_scan=self._structure.is_scan)
-        expected = expect(graph, values, {}, bounds, accumulator, regrouping)
+        # The drifts of a scan's states are whole arrays.
+        plan = None if self._structure.is_scan else plan_for(graph)
+        intervals = partial(
+            expect,
+            graph,
+            shape={},
+            error_bounds=bounds,
+            accumulator=accumulator,
+            regrouping=regrouping,
+            blocks=partial(in_blocks, plan) if plan else None,
+        )
+        expected = intervals(values, out=out)
         if bounds.regrouped and (incoming := self._gradient_of_loss):
             scale = values[incoming.name]
-            for_one = expect(graph, {**values, incoming.name: np.ones_like(scale)}, {}, bounds, accumulator, regrouping)
+            for_one = intervals({**values, incoming.name: np.ones_like(scale)})
             for name in map(gradient_name, self.gradients):
                 if self.outputs[name].dims[: scale.ndim] == incoming.dims != self.outputs[name].dims:
                     by_row = scale.reshape(scale.shape + (1,) * (expected[name].low.ndim - scale.ndim))

@@ -74,6 +74,8 @@ class Sensitivity:
         """Simulate each narrow sum on a case's rows."""
         op, input_set, found = self._op, case.input_set, self._by_output[output]
         launched = {dim: np.unique(case.indices[dim]) for dim in op.batch_dims}
+        # To gather all the rows would copy them for nothing.
+        launched = {dim: rows for dim, rows in launched.items() if len(rows) < input_set.shape[dim]}
         shape = {**input_set.shape, **{dim: len(indices) for dim, indices in launched.items()}}
         values = {name: gather(op.inputs[name], unique, launched) for name, unique in input_set.values.items()}
         expected = of_input_set.select(partial(gather, op.outputs[output], indices=launched))

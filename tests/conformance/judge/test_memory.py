@@ -1,8 +1,17 @@
-"""A shape that cannot be held is not run, and the others are."""
+"""A shape that cannot be held is not run, and the others are. One that can takes no more memory than it must."""
 
+import weakref
+
+import numpy as np
 import pytest
 
-from kernelgate._judge import host_memory
+from kernelgate import references as ref
+from kernelgate._inputs.cases import Case
+from kernelgate._inputs.input_sets import InputSet
+from kernelgate._judge import compare, host_memory, prefetch
+from kernelgate._launch.outputs import Stored
+from kernelgate.references._formula_op import FormulaOp
+from kernelgate.references._protocol import STRICT
 
 from support.sources import SUM, row_sum
 
@@ -56,3 +65,32 @@ def test_an_operand_with_no_dimensions_is_shrunk(project):
     )
     (finding,) = project.check(kernel, 3, save=True)["findings"]
     assert any(line.startswith("smallest: at rows=1") for line in finding["lines"])
+
+
+def test_one_input_sets_intervals_are_freed_before_the_next_are_computed(project, monkeypatch):
+    project.write("sum.cl", SUM)
+    kernel = project.declare(row_sum())
+    expect, made, alive = FormulaOp.expect, [], []
+
+    def counting(*arguments):
+        alive.append(sum(each() is not None for each in made))
+        expected = expect(*arguments)
+        made.append(weakref.ref(expected["y"]))
+        return expected
+
+    monkeypatch.setattr(FormulaOp, "expect", counting)
+    monkeypatch.setattr(prefetch, "shared", lambda: prefetch.Prefetcher(0))
+    assert project.check(kernel, 3)["outcome"] == "pass"
+    assert (len(alive) > 5, max(alive)) == (True, 0)
+
+
+def test_a_large_entry_is_judged_in_pieces_that_keep_their_places(monkeypatch):
+    monkeypatch.setattr(compare, "_CHUNK_ELEMENTS", 4)
+    op, shape = ref.softmax(dtype="f32"), {"rows": 2, "n": 32}
+    case = Case(InputSet(op, shape, {"x": np.zeros((2, 32))}), {**shape, "rows": 3}, {"rows": np.array([1, 1, 0])})
+    stored = np.full((3, 32), 1 / 32, np.float32)
+    stored[2, 29] = 0
+    arguments = (case, op.outputs["y"], op.expect(case.input_set.values, shape, STRICT)["y"])
+    score = compare.judge(*arguments, Stored(stored), None)
+    assert (score.outputs, score.mismatches["wrong-value"].index) == (64, (2, 29))
+    assert np.argwhere(~compare.right_elements(*arguments, stored, None)).tolist() == [[2, 29]]

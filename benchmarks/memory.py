@@ -1,0 +1,92 @@
+"""Measure the host memory that each gate takes for KernelBench's models, beyond that of the idle process.
+
+Each problem and size has a process of its own, with a worker's settings. It first checks the problem at a tiny size,
+so that imports and PyTorch's own start-up count as idle. On the CPU, the peak includes the kernel's buffers and
+whatever the model itself allocates.
+"""
+
+import argparse
+import ctypes
+import gc
+import math
+import multiprocessing
+import os
+import time
+from pathlib import Path
+
+from kernelbench import problems
+
+from kernelgate._cli.check import add_problem_arguments, job_for
+from kernelgate._judge.request import Request, Settings
+from kernelgate._launch.heartbeat import Heartbeat
+from kernelgate._problems.problem import Problem, declare_against_itself
+from kernelgate._run.checker import Checker
+from kernelgate._run.worker import TUNING
+
+TINY = 1 << 12
+
+
+def resident(field):
+    return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) << 10
+
+
+def idle():
+    """Give free memory back, start the peak again, and return what is left."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    return resident("VmRSS")
+
+
+def measure(path, elements, arguments):
+    checker = Checker(Settings(arguments.seed), Heartbeat())
+
+    def job(size):
+        return job_for(path, argparse.Namespace(**{**vars(arguments), "max_elements": size}))
+
+    checker.check(tiny := declare_against_itself(job(TINY)), Request("gate3", *tiny.backends))
+    problem = Problem(sized := job(elements))
+    inputs, before = problem.draw_inputs(), idle()
+    problem.reference.requires_grad_(False)(*inputs)
+    peaks = {"model": (resident("VmHWM") - before, "")}
+    del problem, inputs
+    before, started = idle(), time.process_time()
+    kernel = declare_against_itself(sized)
+    peaks["declaring"] = resident("VmHWM") - before, f" in {time.process_time() - started:.0f} s"
+    for gate in arguments.gates:
+        idle()
+        started = time.process_time()
+        result = checker.check(kernel, Request(f"gate{gate}", *kernel.backends)).result
+        outcome = "fail" if result.findings else result.outcome
+        peaks[f"gate {gate}"] = resident("VmHWM") - before, f" {outcome} in {time.process_time() - started:.0f} s"
+    shape = kernel.served[0]
+    operands = sum(math.prod(each.extents(shape)) * each.format.dtype.itemsize for each in kernel.op.operands.values())
+    print(f"{path.stem}, {operands / 2**20:.0f} MiB of operands at {kernel.describe(shape)}")
+    for name, (peak, note) in peaks.items():
+        print(f"  {name:10}{peak / 2**20:6.0f} MiB {peak / operands:5.1f} times{note}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkout", type=Path, help="of ScalingIntelligence/KernelBench")
+    parser.add_argument("--level", type=int, default=2)
+    parser.add_argument("--only", type=int, nargs="+", default=[1], metavar="N", help="the problems (default: 1)")
+    parser.add_argument("--sizes", type=int, nargs="+", default=[22, 24, 26], help="log2 of each --max-elements")
+    parser.add_argument("--gates", type=int, nargs="+", default=[1, 2, 3, 4])
+    add_problem_arguments(parser)
+    arguments = parser.parse_args()
+    paths = problems(arguments.checkout, arguments.level)
+    if missing := set(arguments.only) - paths.keys():
+        parser.error(f"{arguments.checkout} has no problem {min(missing)} in KernelBench/level{arguments.level}")
+    os.environ.update(TUNING)
+    for number in arguments.only:
+        for size in arguments.sizes:
+            process = multiprocessing.get_context("spawn").Process(
+                target=measure, args=(paths[number], 1 << size, arguments)
+            )
+            process.start()
+            process.join()
+
+
+if __name__ == "__main__":
+    main()
