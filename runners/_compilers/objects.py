@@ -91,7 +91,12 @@ def _compile_against(
     is_c = source.path.suffix == ".c"
     host = toolchain.host_compiler(is_c=is_c, preferred="" if target else source.compiler)
     compiler = toolchain.nvcc(source.compiler) if target else host
-    command = [compiler.program, *_options(source, target, torch, has_types=has_types)]
+    wrappers = [pytorch.WRAPPERS] if pytorch.headers_named_by(source) else []
+    command = [
+        compiler.program,
+        *(f"-I{each}" for each in wrappers),
+        *_options(source, target, torch, has_types=has_types),
+    ]
     processor = _processor() if any("native" in word for word in command) else platform.machine()
     wheels = [*(torch.include_folders if torch else ()), *(toolchain.wheel_folders(compiler) if target else ())]
     # As for NVRTC, headers may lie in these folders. Here they come last, so that none hides one of the system's.
@@ -126,6 +131,7 @@ def _compile_against(
         raise
     tools = [
         *toolchain.system_folders(host),
+        *wrappers,
         *wheels,
         *(toolchain.toolkit_folders(compiler, "include") if target else ()),
     ]
@@ -156,6 +162,8 @@ def _options(source: Source, target: str | None, torch: PyTorch | None, *, has_t
     if torch is not None:
         # PyTorch's own builds give nvcc no level either. It would only bear on the host code, and slow the build.
         level = [] if target else level
+        # pybind11 needs all of Python's API. The macro only hides declarations.
+        own = [word for word in own if not word.startswith("-DPy_LIMITED_API")]
         own = [*torch.options(own, for_nvcc=bool(target), has_project=bool(source.project)), *own]
     ours = ["-fPIC", "-g2" if has_types else "-g0", "-fno-lto"]
     if target is None:

@@ -11,6 +11,8 @@ from pathlib import Path
 from kernelgate.runners._errors import UnavailableError, missing_package
 from kernelgate.runners._sources.sources import Source
 
+#: Our wrappers of two of its headers, which a compiler must find first.
+WRAPPERS = Path(__file__).with_name("pytorch_include").resolve()
 _HEADER = re.compile(r"(torch|ATen|c10)/.*")
 # As torch.utils.cpp_extension gives them. Code that was written with them may be ambiguous without them.
 _NO_HALVES = ("HALF_OPERATORS", "HALF_CONVERSIONS", "BFLOAT16_CONVERSIONS", "HALF2_OPERATORS")
@@ -26,12 +28,12 @@ class PyTorch:
 
     @property
     def include_folders(self) -> list[Path]:
-        """Its folders and Python's, after one of ours that keeps operators from being registered."""
+        """Its folders, and Python's."""
         own = self.folder / "include"
         python = Path(sysconfig.get_path("include")).resolve()
         if not (python / "Python.h").is_file():
             raise UnavailableError(f"PyTorch's headers need Python.h, which {python} lacks; install python3-dev")
-        return [Path(__file__).with_name("pytorch_include").resolve(), own, own / "torch/csrc/api/include", python]
+        return [own, own / "torch/csrc/api/include", python]
 
     def options(self, given: list[str], *, for_nvcc: bool, has_project: bool) -> list[str]:
         """Return the options that go before the `given` ones. A project's own command needs few."""

@@ -2,6 +2,9 @@
 // Each name with a dollar sign gets a prefix, since this text meets all of the source's macros.
 #if !defined(KERNELGATE_PYTORCH) || defined(__CUDA_ARCH__)
 #define KERNELGATE_TENSOR_CALL(caller, pointer)
+#elif defined(TORCH_STABLE_ONLY) || defined(TORCH_TARGET_VERSION)
+// The stable API has no at::Tensor.
+#define KERNELGATE_TENSOR_CALL(caller, pointer) __attribute__((__visibility__("default"), __used__)) void* caller = nullptr;
 #else
 #include <ATen/ops/from_blob.h>
 #include <torch/csrc/utils/pybind.h>

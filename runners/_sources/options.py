@@ -132,7 +132,8 @@ def without_pytorch(options: Sequence[str], base: Path) -> tuple[str, ...]:
     """Leave out the options that only name an include folder of PyTorch's. The installed one's take their place."""
 
     def is_pytorchs(option: str) -> bool:
-        named = re.fullmatch(r"(?:-I|-isystem)\s*(.+)", option)
+        # Not conda's include folder, which holds other packages' headers too.
+        named = re.fullmatch(r"(?:-I|-isystem)\s*(.*torch/include\b.*)", option)
         headers = ("c10/macros/Macros.h", "torch/all.h")
         return named is not None and any(os.path.isfile(base / named[1] / header) for header in headers)
 

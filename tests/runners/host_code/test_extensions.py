@@ -85,7 +85,7 @@ def declared(folder, file, text, calls):
     project = Project(folder)
     project.write(file, text)
     # A folder of PyTorch's that the user names must not be pinned, header by header.
-    build = f"source={file!r}, options=['-O0', '-I{pytorch.installed().folder}/include']"
+    build = f"source={file!r}, options=['-O0', '-DPy_LIMITED_API=3', '-I{pytorch.installed().folder}/include']"
     contract = "".join(
         f"@kg.kernel(ref.row_sum(dtype='f32'), {build}, served=[{{'rows': 2, 'n': 4}}])\n"
         f"def {name}(lib, x, n, scratch{', y' * ('(y' in call)}):\n    {call}\n"
