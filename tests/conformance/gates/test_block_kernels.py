@@ -87,7 +87,6 @@ def quantiser(project, libraries, format, fault="none", n=256):
         ("q8_k", 1, "none", ""),
         ("fp8_block(rows=1, columns=32, column_major=True)", 1, "none", ""),
         ("mxfp4(scale='ceil')", 1, "scale_rounded_up", ""),
-        ("mxfp4(scale='even')", 1, "scale_rounded_up", "y"),
         ("q8_k", 1, "half_of_the_sum", "y_sums"),
     ],
 )

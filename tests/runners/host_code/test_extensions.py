@@ -8,7 +8,7 @@ from kernelgate._launch.host_code_harness import HostBuild
 from kernelgate.runners._api.device import DeviceArray
 from kernelgate.runners._chips.table import built_in
 from kernelgate.runners._compilers import pytorch
-from kernelgate.runners._errors import UnavailableError, missing_package
+from kernelgate.runners._errors import KernelFaultError, UnavailableError, missing_package
 from kernelgate.runners._host_code import hook
 
 from support.projects import Project, checker
@@ -37,16 +37,11 @@ static at::Tensor summed(const at::Tensor& x, int64_t writes_zeros, const float*
 }
 """
 CALLS = {
-    "named": "lib.sum(y, x, None)",
-    "reshaped": "lib.sum(y, kg.tensor(x).view(-1, n), scratch(4), 1)",
+    "named": "lib.sum(y, x, None); lib.sum(y, kg.tensor(x).view(-1, n), scratch(4), 1)",
     "returned": "return lib.summed(x, 1, x.ptr)",
     "trusts_empty": "return lib.summed(x, 0, x.ptr)",
     "wrong_type": "return lib.summed(x, 1, x.ptr).double()",
     "not_returned": "lib.summed(x, 1, x.ptr)",
-    "checked": "lib.sum(y, y, None)",
-    "no_integer": "return lib.summed(x, 0.5, x.ptr)",
-    "no_pointer": "return lib.summed(x, 1, x)",
-    "too_few": "lib.sum(y)",
 }
 ON_CUDA = """
 #include <ATen/core/Tensor.h>
@@ -111,15 +106,10 @@ def cuda_folder(tmp_path_factory):
     ("name", "reason", "words"),
     [
         ("named", None, ""),
-        ("reshaped", None, ""),
         ("returned", None, ""),
         ("trusts_empty", "nan-invented", ""),
         ("wrong_type", "bad-output", "returns y as torch.float64"),
         ("not_returned", "bad-output", "must name y and fill it, or return it"),
-        ("checked", "launcher-error", "x must have two dimensions"),
-        ("no_integer", "bad-launch", "parameter #2: it takes long, not 0.5"),
-        ("no_pointer", "bad-launch", "a pointer takes x.ptr"),
-        ("too_few", "bad-launch", "but the launcher gave 1 arguments"),
     ],
 )
 def test_operands_arrive_as_tensors(on_cpu, name, reason, words):
@@ -131,15 +121,21 @@ def test_operands_arrive_as_tensors(on_cpu, name, reason, words):
 
 
 @pytest.mark.slow
-def test_with_no_device_ops_give_shapes_and_no_values(on_cpu):
+def test_with_no_device_ops_give_shapes_and_no_values_and_a_wrong_call_is_explained(on_cpu):
     build = HostBuild(on_cpu[1]["named"].sources("cpu"), None, Heartbeat())
     build.library("another copy")
     with hook.listening(lambda *call: 0):
         library = build.load(0, is_recorded=True)
     assert [name.rpartition("/")[2] for name in build.files(library)] == ["sum.cpp"]
     x = DeviceArray(None, shape=(3, 5), dtype=torch.zeros(0).numpy().dtype, strides=(5, 1))
+    lib = build.lib(library)
     with build.running():
-        y = build.lib(library).summed(x, 1, x.ptr)
+        y = lib.summed(x, 1, x.ptr)
+        with pytest.raises(RuntimeError, match="x must have two dimensions"):
+            lib.sum(y, y, None)
+        for given, words in (((x, 0.5, 0), "#2: it takes long, not 0.5"), ((x, 1, x), "takes x.ptr"), ((x,), "gave 1")):
+            with pytest.raises(KernelFaultError, match=words):
+                lib.summed(*given)
     assert (y.shape, y.device.type) == ((3,), "cuda")
     with pytest.raises(UnavailableError, match="only a device can answer"), build.running():
         torch.ops.aten._local_scalar_dense(build.extension.tensor(x))
