@@ -7,6 +7,8 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import NDArray
 
+from kernelgate.references._arrays.array import asarray
+
 Array = NDArray[Any]
 
 # What the least exact of the fast functions keep.
@@ -62,9 +64,9 @@ class Format:
 
     def spacing(self, values: Array) -> Array:
         """Return the gap between this format's neighbouring numbers in the binade of each value."""
-        exponent_bits = np.asarray(values, np.float64).view(np.int64) & _EXPONENT_BITS
+        exponent_bits = asarray(values).astype(np.float64, copy=False).view(np.int64) & _EXPONENT_BITS
         binades = np.clip(exponent_bits.view(np.float64), self.smallest_normal, 2 * self.largest)
-        return np.asarray(binades * 2.0 ** (1 - self.precision))
+        return asarray(binades * 2.0 ** (1 - self.precision))
 
     def round(self, values: Array) -> Array:
         """Round float64 values once, to nearest even.
@@ -90,14 +92,14 @@ class Format:
 
     def _round_with_infinities(self, values: Array) -> Array:
         """Round as `round` does, but overflow to an infinity even if the format has none."""
-        values = np.asarray(values, np.float64)
+        values = asarray(values).astype(np.float64, copy=False)
         if not self.is_float:
-            return np.asarray(np.rint(values))
+            return asarray(np.rint(values))
         with np.errstate(over="ignore", invalid="ignore"):
             if self is F32:
                 return values.astype(np.float32).astype(np.float64)
             spacing = self.spacing(values)
-            rounded = np.asarray(np.rint(values / spacing) * spacing)
+            rounded = asarray(np.rint(values / spacing) * spacing)
             overflowed = np.abs(rounded) > self.largest
             return np.where(overflowed, rounded * np.inf, rounded) if overflowed.any() else rounded
 

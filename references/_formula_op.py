@@ -16,7 +16,9 @@ from kernelgate.references._formats import F32, MATRIX_TYPES, Array, Format
 from kernelgate.references._formula.cuts import can_be_exact, with_cuts
 from kernelgate.references._formula.graph import SUMS, walk
 from kernelgate.references._formula.op import Op
+from kernelgate.references._intervals.expected import Index
 from kernelgate.references._intervals.layers import layers, widths
+from kernelgate.references._intervals.offload import Part, offloaded
 from kernelgate.references._intervals.outputs import expect
 from kernelgate.references._protocol import (
     ErrorBounds,
@@ -53,7 +55,19 @@ class FormulaOp(Op):
     ) -> dict[str, Expected]:
         if self.options.fast_math:
             error_bounds = error_bounds.with_fast_math()
-        return expect(self.with_cuts, values, shape, error_bounds, accumulator)
+        op = self.with_cuts
+        evaluate = partial(expect, op, values, shape, error_bounds, accumulator)
+
+        def around(name: str, index: Index) -> Part:
+            at = dict(zip(self.outputs[name].dims, index, strict=True))
+            window = next(each for each in windows(op, shape) if all(at[dim] in each[dim] for dim in each))
+            inside = region(self.outputs[name], window)
+            return Part(inside, evaluate(blocks=lambda _: [(name, window)])[name][inside])
+
+        # The host could repeat no small part of these.
+        if self.options.output_bits or not op.separable_dims:
+            return evaluate()
+        return offloaded(int(op.work(shape)), lambda site: evaluate(site=site), around)
 
     @cached_property
     def with_cuts(self) -> Op:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from kernelgate.references._arrays.libraries import on_gpu
 from kernelgate.references._blocks.format import BlockFormat
 from kernelgate.references._blocks.operands import BlockOperand
 from kernelgate.references._evaluate.narrowed import (
@@ -26,6 +27,7 @@ from kernelgate.references._formula.options import Options
 from kernelgate.references._formula.rules import Integers, Shape
 from kernelgate.references._intervals.error_bounds import FAST_MATH, STRICT, ErrorBounds
 from kernelgate.references._intervals.expected import Expected
+from kernelgate.references._intervals.offload import offloading
 
 __all__ = [
     "ALL_SUM_STRUCTURES",
@@ -49,6 +51,8 @@ __all__ = [
     "Reference",
     "RoundingVariant",
     "Shape",
+    "offloading",
+    "on_gpu",
 ]
 
 #: What each of `Reference.steps` costs, however small its arrays, in units of `Reference.work`.

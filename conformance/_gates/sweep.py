@@ -70,6 +70,7 @@ class Sweep:
         self._errors: dict[str, dict[str, float]] = {name: {} for name in self._scores}
         #: The intervals of one input set, for as long as that lives.
         self._latest: WeakKeyDictionary[InputSet, tuple[ErrorBounds, dict[str, Expected]]] = WeakKeyDictionary()
+        self._confirmed_ways: set[tuple[str, str]] = set()
         self.saved_case = saved.load(context)
         if self.saved_case is not None:
             # It is not counted, so that the metrics do not depend on what is on disk.
@@ -150,11 +151,14 @@ class Sweep:
     def score(self, case: Case, result: LaunchResult) -> dict[str, Score]:
         """Compare each output of a launch with its intervals: as written, which are quicker, until one is missed."""
         context, scores = self.context, self._judge(case, result)
-        if context.is_regrouped or not any(score.mismatches for score in scores.values()):
+        if not any(score.mismatches for score in scores.values()):
             return scores
-        context.first_miss = case.shape
-        scores = self._judge(case, result)
-        context.must_start_again = not any(score.mismatches for score in scores.values())
+        was_regrouped = context.is_regrouped
+        if not was_regrouped:
+            context.first_miss = case.shape
+            scores = self._judge(case, result)
+        scores = self._confirmed(case, result, scores)
+        context.must_start_again |= not was_regrouped and not any(score.mismatches for score in scores.values())
         return scores
 
     def expected(self, input_set: InputSet) -> Mapping[str, Expected]:
@@ -237,6 +241,27 @@ class Sweep:
                 case, output, expected[name], result.stored[name], poison_word, with_resolution=measures
             )
         return scores
+
+    def _confirmed(self, case: Case, result: LaunchResult, scores: dict[str, Score]) -> dict[str, Score]:
+        """Judge a launch again until the first failure of each output and reason rests on the host's own intervals."""
+        expected, redone = self.expected(case.input_set), set[tuple[str, tuple[int, ...]]]()
+        while True:
+            wrong = [each for score in scores.values() for each in score.mismatches.values()]
+            doubted = [
+                (each, redo)
+                for each in wrong
+                if (redo := expected[each.output].redo)
+                and (each.output, each.reason) not in self._confirmed_ways
+                and (each.output, each.index) not in redone
+            ]
+            if not doubted:
+                self._confirmed_ways.update((each.output, each.reason) for each in wrong)
+                return scores
+            for each, redo in doubted:
+                position = zip(case.input_set.op.outputs[each.output].dims, each.index, strict=True)
+                redo(tuple(int(case.indices[dim][at]) if dim in case.indices else at for dim, at in position))
+                redone.add((each.output, each.index))
+            scores = self._judge(case, result)
 
     def _why_unproven(self, name: str) -> str | None:
         """Say how too little of an output was judged, or return None if enough was."""

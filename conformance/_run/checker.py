@@ -24,6 +24,7 @@ from kernelgate._launch.heartbeat import Heartbeat
 from kernelgate._run.trials import DeclarationSearch
 from kernelgate.receipts._format.outcomes import Outcome
 from kernelgate.receipts._progress import Status
+from kernelgate.references._protocol import offloading, on_gpu
 from kernelgate.runners._api.device import Device, ImageDevice
 from kernelgate.runners._chips.table import Chip
 from kernelgate.runners._compilers.cache import default_folder
@@ -148,9 +149,12 @@ class Checker:
                 # Controls show what a default run can see, so they get no more than it does.
                 deep_seconds=None if request.is_control else self._settings.deep_seconds,
             )
-            result = context.with_unheld(run(context))
-            self._list_kernels(context)
-            self._try_declarations(context, request, result)
+            key = kernel.builds[request.backend].runner.name, request.backend
+            with offloading(lambda: on_gpu(self._indices[key]) if request.backend == "cuda" else None) as offload:
+                result = context.with_unheld(run(context))
+                result.detail = "; ".join(filter(None, (result.detail, offload.describe())))
+                self._list_kernels(context)
+                self._try_declarations(context, request, result)
         except KernelFaultError as fault:
             return self._failure(Finding.of(fault), harnesses, must_restart=isinstance(fault, DeviceLostError))
         except StaleProcessError as error:

@@ -7,10 +7,11 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from kernelgate.references._arrays.array import asarray
 from kernelgate.references._evaluate.exact import Exact, Whole, bitwise
 from kernelgate.references._formats import Array
 from kernelgate.references._formula.graph import Literal, Move, Node
@@ -20,9 +21,20 @@ Value = TypeVar("Value")
 # A part of the outputs: a range of indexes for each dimension that is cut.
 Window = Mapping[str, range]
 
-# Small enough that the temporaries of a step stay in the processor's cache.
-_WINDOW_ELEMENTS = 1 << 15
 _FITS_FP32 = 2**24
+
+
+class Site(NamedTuple):
+    """Where a formula is evaluated."""
+
+    #: Takes an array of the host's there.
+    place: Callable[[Array], Array]
+    #: The most that an intermediate should have.
+    window_elements: int
+
+
+# Small enough that the temporaries of a step stay in the processor's cache.
+HOST = Site(lambda values: values, 1 << 15)
 
 
 class Arithmetic(Protocol[Value]):
@@ -47,6 +59,8 @@ class Arithmetic(Protocol[Value]):
 
 class Evaluation(Generic[Value]):
     """One formula on one set of inputs. It keeps the values that the next window can use again."""
+
+    site = HOST
 
     def __init__(self, op: Op, arithmetic: Arithmetic[Value], inputs: Mapping[str, Array], shape: Shape) -> None:
         self._op = op
@@ -105,12 +119,12 @@ class Evaluation(Generic[Value]):
                 del self._latest[arg]
 
     def _compute(self, node: Node, window: Window) -> Value:
-        arithmetic = self.arithmetic
+        arithmetic, place = self.arithmetic, self.site.place
         match node:
             case Node(kind="input", operand=str(name)):
                 if not self._op.inputs[name].format.is_float:
                     return self._integers(self._input(name, window))
-                return arithmetic.load(self._input(name, window).astype(np.float64, copy=False))
+                return arithmetic.load(place(self._input(name, window).astype(np.float64, copy=False)))
             case Node(kind="constant", number=float(number)):
                 return arithmetic.constant(self._scalar(number))
             case Node(kind="constant", number=int(integer)):
@@ -120,7 +134,7 @@ class Evaluation(Generic[Value]):
             case Node(kind="literal", literal=Literal(array=array)):
                 values = array.astype(np.float64)
                 is_held = np.array_equal(values.astype(np.float32), values, equal_nan=True)
-                return arithmetic.load(values) if is_held else arithmetic.constant(values)
+                return arithmetic.load(place(values)) if is_held else arithmetic.constant(place(values))
             case Node(kind="move", args=(x,), move=Move() as move):
                 return arithmetic.rearrange(self.value(x, window), self._moves.get(node, move))
             case Node(kind="bitwise", function=str(function)):
@@ -129,10 +143,10 @@ class Evaluation(Generic[Value]):
                 return self._integers(self._exactly.value(node, window).values)
             case Node(kind="position", along=str(dim), number=int(length)):
                 return arithmetic.load(
-                    np.arange(float(length)).reshape([-1 if name == dim else 1 for name in self._op.dims])
+                    place(np.arange(float(length)).reshape([-1 if name == dim else 1 for name in self._op.dims]))
                 )
             case Node(kind="position", along=str(dim)):
-                return arithmetic.load(self._positions(dim, window).astype(np.float64))
+                return arithmetic.load(place(self._positions(dim, window).astype(np.float64)))
             case Node(kind="take", args=(table, index), along=str(dim)):
                 # Padding points nowhere. It takes the first entry, which the formula then puts aside.
                 indexes = np.clip(self._indexes(index, window), 0, (node.number or self._shape[dim]) - 1)
@@ -184,7 +198,7 @@ class Evaluation(Generic[Value]):
     def _indexes(self, index: Node, window: Window) -> Array:
         if index in self._op.integer_nodes:
             return Exact().integers(self._exactly.value(index, window))
-        return self.arithmetic.integers(self.value(index, window))
+        return np.asarray(self.arithmetic.integers(self.value(index, window)))
 
     def _compares_large_integers(self, node: Node, window: Window) -> bool:
         """Tell whether a comparison is of integers that fp32 may not hold, and has one right answer."""
@@ -203,12 +217,9 @@ class Evaluation(Generic[Value]):
 
     def _integers(self, values: Array) -> Value:
         """Load integers, which are rounded if fp32 may not hold them."""
-        floats = values.astype(np.float64, copy=False)
-        return (
-            self.arithmetic.constant(floats)
-            if np.abs(floats).max(initial=0) > _FITS_FP32
-            else self.arithmetic.load(floats)
-        )
+        floats = asarray(values).astype(np.float64, copy=False)
+        is_large = floats.size and np.abs(floats).max() > _FITS_FP32
+        return (self.arithmetic.constant if is_large else self.arithmetic.load)(self.site.place(floats))
 
     @cached_property
     def _exactly(self) -> "ExactEvaluation":
@@ -308,15 +319,15 @@ def as_operand(op: Op, operand: Operand, values: Array) -> Array:
     return np.transpose(squeezed, [present.index(dim) for dim in operand.dims])
 
 
-def windows(op: Op, shape: Shape, *, products: bool = False) -> Iterator[Window]:
+def windows(op: Op, shape: Shape, site: Site = HOST, *, products: bool = False) -> Iterator[Window]:
     """Cut the outputs into windows whose intermediates are small, as far as cutting helps.
 
     With `products`, the terms of a matrix product count as an intermediate, as they are in a narrowed arithmetic.
     """
     sizes = dict(shape)
     # Cutting a matrix product finely would prepare its sides again and again.
-    has_large_sides = op.multiply_adds(shape) > 0 and not products
-    limit = 4 * _WINDOW_ELEMENTS if has_large_sides else _WINDOW_ELEMENTS
+    has_large_sides = op.multiply_adds(shape) > 0 and not products and site is HOST
+    limit = site.window_elements * (4 if has_large_sides else 1)
     for dim in op.separable_dims:
         while sizes[dim] > 1:
             largest = op.largest_value(sizes, products=products)

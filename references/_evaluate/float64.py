@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from kernelgate.references._arrays.array import OnDevice, asarray
 from kernelgate.references._evaluate.contraction import contract
 from kernelgate.references._evaluate.evaluate import Evaluation, Window, as_operand
 from kernelgate.references._formats import Array, Format
@@ -14,6 +15,8 @@ from kernelgate.references._formula.op import Op, Shape
 
 def erf(values: Array) -> Array:
     """Apply erf to each value. NumPy has none, and SciPy is too heavy a dependency for one function."""
+    if isinstance(values, OnDevice):
+        return asarray(values.erf())
     return np.fromiter(map(math.erf, values.ravel().tolist()), np.float64, values.size).reshape(values.shape)
 
 

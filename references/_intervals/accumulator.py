@@ -1,7 +1,6 @@
 """What the type in which a kernel adds means for the error of its sums."""
 
-import numpy as np
-
+from kernelgate.references._arrays.array import asarray
 from kernelgate.references._formats import F32, Array, Format
 from kernelgate.references._intervals.error_bounds import JUDGED_MAGNITUDE, SMALLEST_NORMAL, U
 
@@ -27,4 +26,4 @@ class Accumulator:
         The terms are multiples of `quantum`, and `magnitude` is the sum of their absolute values.
         """
         fits = magnitude <= quantum * 2.0**self._precision
-        return np.asarray(fits & (quantum >= self.floor * divisor))
+        return asarray(fits & (quantum >= self.floor * divisor))

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from kernelgate.references._arrays.array import asarray
 from kernelgate.references._formats import Array
 from kernelgate.references._formula.graph import Cut
 from kernelgate.references._intervals.error_bounds import SMALLEST_NORMAL
@@ -23,7 +24,7 @@ def cut_factor(*arguments: Any) -> Interval:
     """
     *values, cut = arguments
     values = [value.finite_part for value in values]
-    least = np.asarray(math.prod(np.minimum(_nearest_nonzero_end(value), 1.0) for value in values))
+    least = asarray(math.prod(np.minimum(_nearest_nonzero_end(value), 1.0) for value in values))
     if not cut.rounds:
         low = high = np.ones(least.shape)
     elif len(values) == 1 and not cut.is_scaled:
@@ -76,4 +77,4 @@ def _of_any_product(values: Sequence[Interval], least: Array, cut: Cut) -> tuple
 def _nearest_nonzero_end(value: Interval) -> Array:
     """Return the smaller magnitude of each range's two ends. An end that is zero counts as 1."""
     low, high = (np.where(end == 0, 1.0, np.abs(end)) for end in (value.low, value.high))
-    return np.asarray(np.minimum(low, high))
+    return asarray(np.minimum(low, high))

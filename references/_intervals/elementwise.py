@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from kernelgate.references._arrays.array import asarray
 from kernelgate.references._evaluate import float64
 from kernelgate.references._formats import F32, Array, Format
 from kernelgate.references._intervals.error_bounds import (
@@ -239,7 +240,7 @@ def round_to(x: Interval, format: Format) -> Interval:
 
 
 def _fits_fp32(values: Array) -> Array:
-    return np.asarray(values.astype(np.float32) == values)
+    return asarray(values.astype(np.float32) == values)
 
 
 def _multiply_range(low: Array, high: Array, factor: Interval) -> tuple[Array, Array]:
@@ -261,8 +262,8 @@ def _with_overflow_and_underflow(result: Interval, factors: tuple[Interval, ...]
         return result
     # The largest partial product takes the factors above 1, and the smallest takes those below it.
     sizes = [factor.max_abs if all_finite else np.where(factor.infinite, 1.0, factor.max_abs) for factor in factors]
-    largest = np.asarray(math.prod(np.maximum(size, 1.0) for size in sizes))
-    smallest = np.asarray(math.prod(np.minimum(factor.min_abs, 1.0) for factor in factors))
+    largest = asarray(math.prod(np.maximum(size, 1.0) for size in sizes))
+    smallest = asarray(math.prod(np.minimum(factor.min_abs, 1.0) for factor in factors))
     may_vanish = smallest < SMALLEST_NORMAL
     low, high, nan = result.low, result.high, result.nan
     if not all_finite:
@@ -280,7 +281,7 @@ def _with_overflow_and_underflow(result: Interval, factors: tuple[Interval, ...]
 
 def _may_be_negative_zero(x: Interval) -> Array:
     """Return where the range ends at zero and has a negative sign at its low end, so that it may be -0."""
-    return np.asarray((x.high == 0) & np.signbit(x.low))
+    return asarray((x.high == 0) & np.signbit(x.low))
 
 
 def _not_negative(x: Interval) -> Interval:

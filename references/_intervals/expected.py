@@ -9,6 +9,9 @@ import numpy as np
 
 from kernelgate.references._formats import Array, Format
 
+#: An element's place in an output.
+Index = tuple[int, ...]
+
 
 class ExactIntegers(NamedTuple):
     """The right values of an integer output, in its own type, since float64 cannot hold them all."""
@@ -37,6 +40,8 @@ class Expected:
     integers: ExactIntegers | None = None
     #: Where either infinity may be stored in place of NaN, if anywhere.
     infinite: Array | None = None
+    #: If a GPU computed these, it puts the host's own intervals in the place of those around an element.
+    redo: Callable[[Index], None] | None = None
 
     def select(self, move: Callable[[Array], Array]) -> "Expected":
         """Pick or move elements, as `move` does those of an array."""
@@ -49,6 +54,12 @@ class Expected:
         """Copy the intervals of a part into their place."""
         for own, given in zip(self._arrays, part._arrays, strict=True):
             own[index] = given
+
+    def differs_from(self, other: "Expected") -> Array:
+        """Return where other intervals admit other values."""
+        ends = ((self.low, other.low), (self.high, other.high))
+        same = [(own == given) | (np.isnan(own) & np.isnan(given)) for own, given in ends]
+        return np.asarray(~(same[0] & same[1]) | (self.nan != other.nan))
 
     @property
     def _arrays(self) -> list[Array]:

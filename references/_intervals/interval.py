@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from kernelgate.references._arrays.array import asarray
 from kernelgate.references._formats import Array
 from kernelgate.references._intervals.error_bounds import SMALLEST_NORMAL
 
@@ -32,7 +33,7 @@ class Interval:
     @cached_property
     def max_abs(self) -> Array:
         """The largest magnitude in each range."""
-        return np.asarray(np.abs(self.low) if self.is_point else np.maximum(-self.low, self.high))
+        return asarray(np.abs(self.low) if self.is_point else np.maximum(-self.low, self.high))
 
     @cached_property
     def min_abs(self) -> Array:
@@ -52,17 +53,17 @@ class Interval:
     @cached_property
     def single(self) -> Array:
         """Where the range is one value."""
-        return EVERYWHERE if self.is_point else np.asarray(self.low == self.high)
+        return EVERYWHERE if self.is_point else asarray(self.low == self.high)
 
     @cached_property
     def infinite(self) -> Array:
         """Where the range is one infinity."""
-        return np.asarray(self.min_abs == np.inf)
+        return asarray(self.min_abs == np.inf)
 
     @property
     def unbounded(self) -> Array:
         """Where the range holds an infinity and something else."""
-        return np.asarray((self.max_abs == np.inf) & (self.low != self.high))
+        return asarray((self.max_abs == np.inf) & (self.low != self.high))
 
     @property
     def finite_part(self) -> "Interval":
@@ -82,12 +83,12 @@ class Interval:
 
     @cached_property
     def radius(self) -> Array:
-        return np.asarray((self.high - self.low) / 2)
+        return asarray((self.high - self.low) / 2)
 
     @cached_property
     def quantum(self) -> Array:
         """The largest power of two that divides each single value. It is infinite for zero, and 0 for a wider range."""
-        bits = np.ascontiguousarray(self.max_abs).view(np.int64)
+        bits = self.max_abs.reshape(self.max_abs.shape or 1).view(np.int64)
         without_lowest_bit = (bits & (bits - 1)).view(np.float64)
         # A power of two has no bit set after float64's 12 bits of sign and exponent.
         is_power_of_two = (bits << 12) == 0
@@ -145,4 +146,4 @@ def replaced(where: Array, number: float, value: Interval) -> Interval:
 
 def any_along(mask: Array, axis: int) -> Array:
     """Return whether a mask is true anywhere along an axis, and keep that axis."""
-    return np.asarray(mask.any(axis, keepdims=True))
+    return asarray(mask.any(axis, keepdims=True))

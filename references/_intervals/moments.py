@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from kernelgate.references._arrays.array import asarray
 from kernelgate.references._formats import Array
 from kernelgate.references._intervals import elementwise, sums
 from kernelgate.references._intervals.accumulator import Accumulator
@@ -48,7 +49,7 @@ def _drift(terms: Interval, axis: int, bounds: ErrorBounds, accumulator: Accumul
     increment = bounds.divide + 3 * U
     relative = np.expm1(_updates(terms, axis, bounds) * accumulator.roundoff + increment * math.log2(2 * length))
     mean_size = terms.max_abs.mean(axis, keepdims=True)
-    return np.asarray(relative * mean_size + np.where(mean_size > 0, length * accumulator.floor, 0.0))
+    return asarray(relative * mean_size + np.where(mean_size > 0, length * accumulator.floor, 0.0))
 
 
 def _updates(terms: Interval, axis: int, bounds: ErrorBounds) -> Array | int:

@@ -6,7 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from kernelgate.references._evaluate.evaluate import Evaluation, ExactEvaluation, Window, as_operand, region, windows
+from kernelgate.references._evaluate.evaluate import (
+    HOST,
+    Evaluation,
+    ExactEvaluation,
+    Site,
+    Window,
+    as_operand,
+    region,
+    windows,
+)
 from kernelgate.references._evaluate.exact import Whole
 from kernelgate.references._formats import Array, Format
 from kernelgate.references._formula.graph import Node
@@ -28,12 +37,14 @@ def expect(
     accumulator: Format | None = None,
     regrouping: Callable[..., RegroupedEvaluation] = RegroupedEvaluation,
     *,
+    site: Site = HOST,
     blocks: Callable[[Evaluation[Any]], Iterable[tuple[str, Window]]] | None = None,
     out: Mapping[str, Expected] | None = None,
 ) -> dict[str, Expected]:
     """Return the intervals of each output, for some `inputs`. Sums run in the op's accumulator, or the one given.
 
     `blocks` gives each output's windows, in place of a formula's. `out` has arrays to fill, from `empty`.
+    The intervals end up on the host, whatever the `site`.
     """
     evaluation: Evaluation[Any]
     accumulator, regrouped = accumulator or op.accum, None
@@ -43,11 +54,12 @@ def expect(
     else:
         evaluation = Evaluation(op, Intervals(error_bounds, Accumulator(accumulator)), inputs, shape)
         interval_of = evaluation.value
+    evaluation.site = site
 
     def decide(node: Node, window: Window) -> Whole:
         value = interval_of(node, window)
-        is_known = np.broadcast_to(value.single & ~value.nan, value.low.shape)
-        return Whole(np.where(is_known, value.low, 0).astype(np.int64), ~is_known)
+        is_known = np.broadcast_to(np.asarray(value.single & ~value.nan), value.low.shape)
+        return Whole(np.where(is_known, np.asarray(value.low), 0).astype(np.int64), ~is_known)
 
     exactly = ExactEvaluation(op, inputs, shape, decide)
     roots = {name: op.store(name)[0] for name in op.outputs}
@@ -56,7 +68,8 @@ def expect(
     )
     coarse = [output for output in op.outputs.values() if output.format.is_float and op.options.output_bits]
     sizes = {output.name: np.empty(output.extents(shape)) for output in coarse}
-    for name, window in blocks(evaluation) if blocks else ((name, at) for at in windows(op, shape) for name in roots):
+    every = ((name, at) for at in windows(op, shape, site) for name in roots)
+    for name, window in blocks(evaluation) if blocks else every:
         output, into, root = op.outputs[name], expected[name], roots[name]
         parts: list[tuple[Array, Array]] = []
         if into.integers is None:

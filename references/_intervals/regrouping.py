@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from kernelgate.references._arrays.array import asarray
 from kernelgate.references._evaluate.contraction import contract
 from kernelgate.references._formats import Array
 from kernelgate.references._intervals import elementwise, terms
@@ -20,8 +21,6 @@ from kernelgate.references._intervals.interval import Interval, any_along, unjud
 from kernelgate.references._intervals.matrices import count_both
 from kernelgate.references._intervals.terms import NEGATIVE, POSITIVE, ZERO, Atom, Expression, Form, Terms
 
-# The flags with the two signs swapped, by the flags.
-_NEGATED = np.array([flags & ZERO | (flags & POSITIVE) << 1 | (flags & NEGATIVE) >> 1 for flags in range(8)], np.uint8)
 _NOT_EXACT = np.zeros(())
 # Far past what is judged. Sizes grow no further, so that float64 holds their products.
 _MOST_SIZE = 2.0**200
@@ -29,7 +28,7 @@ _MOST_SIZE = 2.0**200
 
 def negate(x: Terms) -> Terms:
     interval = elementwise.negate(x.interval)
-    return Atom(interval) if isinstance(x, Atom) else replace(x, interval=interval, signs=_NEGATED[x.signs])
+    return Atom(interval) if isinstance(x, Atom) else replace(x, interval=interval, signs=_negated(x.signs))
 
 
 def add(a: Terms, b: Terms, may_overflow: bool) -> Expression:
@@ -60,7 +59,7 @@ def product(*factors: Terms, bounds: ErrorBounds) -> Expression:
     result = Expression(
         interval=elementwise.product(*(part.interval for part in parts)),
         size=size,
-        pending=np.asarray(sum(part.pending for part in parts)),
+        pending=asarray(sum(part.pending for part in parts)),
         reach=reach,
         quantum=np.where(size == 0, np.inf, np.nan_to_num(functools.reduce(np.multiply, (p.quantum for p in parts)))),
         signs=functools.reduce(_product_signs, (part.signs for part in parts)),
@@ -150,7 +149,7 @@ def chosen(interval: Interval, choices: Sequence[tuple[Array, Terms]]) -> Terms:
 
     def largest(arrays: Iterable[Array]) -> Array:
         taken = (mask * array for (mask, _), array in zip(choices, arrays, strict=True))
-        return np.asarray(functools.reduce(np.maximum, taken))
+        return asarray(functools.reduce(np.maximum, taken))
 
     values = [value for _, value in choices]
     return Expression(
@@ -182,13 +181,18 @@ def _magnitude(value: Terms) -> Array:
     if Form.SUM not in value.form:
         return value.size
     largest = terms.finite_size(value.interval) + terms.compounded(value.pending) * value.size
-    return np.asarray(np.minimum(value.size, largest))
+    return asarray(np.minimum(value.size, largest))
+
+
+def _negated(signs: Array) -> Array:
+    """Swap the flags of the two signs."""
+    return asarray(signs & ZERO | (signs & POSITIVE) * 2 | (signs & NEGATIVE) >> 1)
 
 
 def _product_signs(a: Array, b: Array) -> Array:
     """Return the flags of the products of two sets of terms."""
-    same, opposite = (a & POSITIVE != 0) * b, (a & NEGATIVE != 0) * _NEGATED[b]
-    return np.asarray(same | opposite | a & ZERO)
+    same, opposite = (a & POSITIVE != 0) * b, (a & NEGATIVE != 0) * _negated(b)
+    return asarray(same | opposite | a & ZERO)
 
 
 def _product_form(factors: Sequence[Terms]) -> Form:

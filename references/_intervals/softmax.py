@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kernelgate.references._arrays.array import asarray
 from kernelgate.references._evaluate.contraction import contract
 from kernelgate.references._formats import F32, Array, Format
 from kernelgate.references._intervals import elementwise, matrices
@@ -174,7 +175,7 @@ def _summation_error(
     one_for_each_term = np.minimum(below, rescaling).sum(axis, keepdims=True) + rescaling
     all_at_every_step = rescaling * shares.shape[axis] * below.sum(axis, keepdims=True)
     first_order = additions + np.minimum(one_for_each_term, all_at_every_step)
-    return np.asarray(first_order * (1 + 2 * first_order))
+    return asarray(first_order * (1 + 2 * first_order))
 
 
 def _probabilities(exponents: _Exponents, bounds: ErrorBounds) -> tuple[Array, Array]:
@@ -226,4 +227,4 @@ def _renormalised(
 
 def _distance_from_one(exponents: _Exponents) -> Array:
     """Bound how far each exp(x - max) is from 1, or return more than 1."""
-    return np.asarray(np.expm1(np.minimum(np.maximum(-exponents.low, exponents.high), 1.0)))
+    return asarray(np.expm1(np.minimum(np.maximum(-exponents.low, exponents.high), 1.0)))

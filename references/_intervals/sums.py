@@ -5,6 +5,7 @@ Throughout, the magnitude of a sum is the sum of its terms' absolute values.
 
 import numpy as np
 
+from kernelgate.references._arrays.array import asarray
 from kernelgate.references._formats import Array
 from kernelgate.references._intervals.accumulator import Accumulator
 from kernelgate.references._intervals.error_bounds import ErrorBounds, U
@@ -28,7 +29,7 @@ def cumsum(x: Interval, axis: int, *, accumulator: Accumulator) -> Interval:
     """Return the interval of each prefix's sum. Each prefix may be added in an order of its own."""
 
     def so_far(mask: Array) -> Array:
-        return np.asarray(np.logical_or.accumulate(np.broadcast_to(mask, x.low.shape), axis))
+        return asarray(np.logical_or.accumulate(np.broadcast_to(mask, x.low.shape), axis))
 
     terms = x.finite_part
     magnitude, count = np.cumsum(terms.max_abs, axis), np.cumsum(terms.max_abs != 0, axis)
@@ -94,4 +95,4 @@ def _addition_error(sizes: Array, magnitude: Array, axis: int, divisor: int, acc
         first_order = first_order - np.minimum(sizes.max(axis, keepdims=True), worst_addition)
     compounding = 1 + 2 * np.expm1(count * accumulator.roundoff)
     underflow = 2 * accumulator.floor * count * divisor
-    return np.asarray(first_order * compounding + count * _FLOAT64_ERROR * magnitude + underflow)
+    return asarray(first_order * compounding + count * _FLOAT64_ERROR * magnitude + underflow)

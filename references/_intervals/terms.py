@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from kernelgate.references._arrays.array import asarray
 from kernelgate.references._formats import F32, Array
 from kernelgate.references._intervals import elementwise
 from kernelgate.references._intervals.error_bounds import SMALLEST_NORMAL, ErrorBounds, U
@@ -70,7 +71,7 @@ class Atom:
     def signs(self) -> Array:
         low, high = self.interval.low, self.interval.high
         flags = ((high > 0, POSITIVE), (low < 0, NEGATIVE), (self.interval.min_abs == 0, ZERO))
-        return np.asarray(sum(mask * np.uint8(flag) for mask, flag in flags))
+        return asarray(sum(mask * np.uint8(flag) for mask, flag in flags))
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,17 +134,17 @@ def concatenate(*arguments: Any) -> Terms:
 
 def is_exact(value: Terms) -> Array:
     """Return where fp32 holds every term and every partial sum, however they are grouped."""
-    return np.asarray((value.size <= value.quantum * 2.0**F32.precision) & (value.quantum >= SMALLEST_NORMAL))
+    return asarray((value.size <= value.quantum * 2.0**F32.precision) & (value.quantum >= SMALLEST_NORMAL))
 
 
 def is_mixed(value: Terms) -> Array:
     """Return where terms may cancel."""
-    return np.asarray(value.signs & MIXED == MIXED)
+    return asarray(value.signs & MIXED == MIXED)
 
 
 def compounded(first_order: Array | float) -> Array:
     """Return the relative error of roundings in a row, given their plain total."""
-    return np.asarray(np.expm1(np.minimum(first_order, _MOST_COMPOUNDED)))
+    return asarray(np.expm1(np.minimum(first_order, _MOST_COMPOUNDED)))
 
 
 def with_error(value: Terms, relative: Array | float, absolute: Array | float = 0.0) -> Interval:
@@ -176,7 +177,7 @@ def may_be_infinite(value: Terms) -> Array:
     """Return where the formula gives NaN, and a kernel that takes a factor out of a sum gives either infinity."""
     if Form.SUM | Form.PRODUCT not in value.form or value.interval.is_finite:
         return NOWHERE
-    return np.asarray(np.isnan(value.interval.low) & ~value.from_nan)
+    return asarray(np.isnan(value.interval.low) & ~value.from_nan)
 
 
 def finished(value: Terms, bounds: ErrorBounds, *, always_scaled: bool = False) -> Interval:

@@ -12,6 +12,7 @@ from support.paths import ROOT
 LAYERS = {
     "references": [
         "_errors",
+        "_arrays",
         "_formats",
         "_formula",
         "_blocks",

@@ -1,0 +1,1 @@
+"""Arrays on a GPU that NumPy's functions accept, so that one interval arithmetic serves the host and the device."""

@@ -1,0 +1,163 @@
+"""PyTorch and CuPy, each behind the few calls that an array on a device needs."""
+
+import contextlib
+import importlib
+import sys
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from importlib import util
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Library(ABC):
+    """Holds arrays on one device. `function` finds the rest by NumPy's names."""
+
+    name: str
+
+    @abstractmethod
+    def function(self, name: str) -> Any:
+        """Return the function that does what NumPy's does on operands of one type, or None."""
+
+    @abstractmethod
+    def upload(self, array: NDArray[Any]) -> Any: ...
+
+    @abstractmethod
+    def download(self, data: Any) -> NDArray[Any]: ...
+
+    @abstractmethod
+    def cast(self, data: Any, dtype: np.dtype[Any]) -> Any: ...
+
+    @abstractmethod
+    def view(self, data: Any, dtype: np.dtype[Any]) -> Any: ...
+
+    @abstractmethod
+    def dtype_of(self, data: Any) -> np.dtype[Any]: ...
+
+    @abstractmethod
+    def in_use(self) -> contextlib.AbstractContextManager[None]:
+        """Make this the current device, and put aside any setting of the user's that would change a result."""
+
+    @abstractmethod
+    def free_bytes(self) -> int: ...
+
+    @abstractmethod
+    def release(self) -> None:
+        """Give the memory that it keeps for later back to the driver."""
+
+
+# PyTorch's names, where they are not NumPy's. Its `sign` makes 0 of a NaN, and its `equal` compares whole tensors.
+_TORCH_NAMES = {
+    "equal": "eq",
+    "invert": "bitwise_not",
+    "left_shift": "bitwise_left_shift",
+    "right_shift": "bitwise_right_shift",
+    "power": "pow",
+    "rint": "round",
+    "take_along_axis": "take_along_dim",
+    "transpose": "permute",
+}
+
+
+class Torch(Library):
+    name = "PyTorch"
+
+    def __init__(self, device: str) -> None:
+        self._torch = importlib.import_module("torch")
+        self._device = self._torch.device(device)
+
+    def function(self, name: str) -> Any:
+        torch = self._torch
+        if name == "sign":
+            return lambda data: torch.where(data.isnan(), data, data.sign())
+        return getattr(torch, _TORCH_NAMES.get(name, name), None)
+
+    def upload(self, array: NDArray[Any]) -> Any:
+        if array.size == 1:
+            # A copy would wait for the device.
+            return self._torch.full(array.shape, array.item(), dtype=self._type(array.dtype), device=self._device)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Of an array that is not writable, which this only reads.
+            return self._torch.from_numpy(array if min(array.strides) >= 0 else array.copy()).to(self._device)
+
+    def download(self, data: Any) -> NDArray[Any]:
+        return np.asarray(data.cpu().numpy())
+
+    def cast(self, data: Any, dtype: np.dtype[Any]) -> Any:
+        return data.to(self._type(dtype))
+
+    def view(self, data: Any, dtype: np.dtype[Any]) -> Any:
+        return data.view(self._type(dtype))
+
+    def dtype_of(self, data: Any) -> np.dtype[Any]:
+        return np.dtype(str(data.dtype).removeprefix("torch."))
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        with self._torch.autocast(self._device.type, enabled=False):
+            yield
+
+    def free_bytes(self) -> int:
+        cuda, device = self._torch.cuda, self._device
+        return int(cuda.mem_get_info(device)[0] + cuda.memory_reserved(device) - cuda.memory_allocated(device))
+
+    def release(self) -> None:
+        self._torch.cuda.empty_cache()
+
+    def _type(self, dtype: np.dtype[Any]) -> Any:
+        return getattr(self._torch, dtype.name)
+
+
+class CuPy(Library):
+    name = "CuPy"
+
+    def __init__(self, index: int) -> None:
+        self._cupy = importlib.import_module("cupy")
+        self._device = self._cupy.cuda.Device(index)
+
+    def function(self, name: str) -> Any:
+        module = importlib.import_module("cupyx.scipy.special") if name == "erf" else self._cupy
+        return getattr(module, name, None)
+
+    def upload(self, array: NDArray[Any]) -> Any:
+        if array.size == 1:
+            return self._cupy.full(array.shape, array.item(), array.dtype)
+        return self._cupy.asarray(array)
+
+    def download(self, data: Any) -> NDArray[Any]:
+        return np.asarray(data.get())
+
+    def cast(self, data: Any, dtype: np.dtype[Any]) -> Any:
+        return data.astype(dtype, copy=False)
+
+    def view(self, data: Any, dtype: np.dtype[Any]) -> Any:
+        return data.view(dtype)
+
+    def dtype_of(self, data: Any) -> np.dtype[Any]:
+        return np.dtype(data.dtype)
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        with self._device:
+            yield
+
+    def free_bytes(self) -> int:
+        return int(self._device.mem_info[0] + self._cupy.get_default_memory_pool().free_bytes())
+
+    def release(self) -> None:
+        self._cupy.get_default_memory_pool().free_all_blocks()
+
+
+def is_loaded() -> bool:
+    """Tell whether `on_gpu` would be quick."""
+    return "torch" in sys.modules
+
+
+def on_gpu(index: int) -> Library | None:
+    """Return a library for a CUDA device, if one is installed. CuPy comes second, since it compiles each function."""
+    if util.find_spec("torch") and importlib.import_module("torch").cuda.is_available():
+        return Torch(f"cuda:{index}")
+    return CuPy(index) if util.find_spec("cupy") else None

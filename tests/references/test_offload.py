@@ -1,0 +1,112 @@
+"""Intervals from an array library are the host's, and the host has the last word on a failure."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from kernelgate import references as ref
+from kernelgate._judge.request import Request
+from kernelgate._run import checker as checker_module
+from kernelgate.references._arrays import libraries
+from kernelgate.references._arrays.array import OnDevice
+from kernelgate.references._intervals import offload
+from kernelgate.references._intervals.error_bounds import STRICT
+from kernelgate.references._intervals.outputs import expect
+
+from support.oracles.op_cases import OPS, draw
+from support.projects import checker
+
+torch = pytest.importorskip("torch")
+REGROUPED = replace(STRICT, regrouped=True)
+
+
+class TorchOnCpu(libraries.Torch):
+    def __init__(self):
+        super().__init__("cpu")
+
+    def free_bytes(self):
+        return 1 << 20
+
+
+class Lying(TorchOnCpu):
+    """Its square roots are too large, from some call on."""
+
+    def __init__(self, honest_calls=0):
+        super().__init__()
+        self.honest_calls = honest_calls
+
+    def function(self, name):
+        self.honest_calls -= name == "sqrt"
+        return (lambda data: 2 * data.sqrt()) if name == "sqrt" and self.honest_calls < 0 else super().function(name)
+
+
+@pytest.fixture(params=["cpu", "cuda torch", "cuda cupy"])
+def library(request):
+    if request.param == "cpu":
+        return TorchOnCpu()
+    request.getfixturevalue("cuda")
+    return libraries.Torch("cuda") if "torch" in request.param else libraries.CuPy(0)
+
+
+@pytest.fixture
+def always(monkeypatch):
+    monkeypatch.setattr(offload, "_LEAST_ELEMENTS", 0)
+
+
+def site_of(library):
+    return offload.Site(lambda values: offload._placed(library, values), 64)
+
+
+def test_every_op_has_the_same_bits(library):
+    for number, (name, template) in enumerate(OPS.items()):
+        for turn, bounds in enumerate((STRICT, REGROUPED)):
+            op = template(dtype=("f32", "f16", "bf16")[(number + turn) % 3])
+            shape, values = draw(op, np.random.default_rng([number, turn]), 40, nonfinite=bool((number + turn) % 2))
+            with library.in_use():
+                theirs = expect(op, values, shape, bounds, site=site_of(library))
+            for output, own in expect(op, values, shape, bounds).items():
+                assert not own.differs_from(theirs[output]).any(), (name, output, bounds.regrouped)
+
+
+@pytest.mark.parametrize("bounds", [STRICT, REGROUPED], ids=["as written", "regrouped"])
+@pytest.mark.parametrize("name", ["attention1", "linear", "layer_norm", "gelu", "cumsum"])
+def test_only_the_outputs_come_back(name, bounds, monkeypatch):
+    op, copies, plain = OPS[name](dtype="bf16"), [], OnDevice.__array__
+    monkeypatch.setattr(OnDevice, "__array__", lambda *args, **named: copies.append(1) or plain(*args, **named))
+    shape = dict.fromkeys(op.dims, 3)
+    values = {each.name: np.full(each.extents(shape), 0.75) for each in op.inputs.values()}
+    expect(op, values, shape, bounds, site=site_of(TorchOnCpu())._replace(window_elements=1000))
+    assert 4 <= len(copies) <= 6
+
+
+def norms(library):
+    op, shape = ref.rms_norm(dtype="f32", eps=1e-6), {"rows": 4, "n": 8}
+    values = {"x": np.arange(32.0).reshape(4, 8), "w": np.ones(8)}
+    with offload.offloading(lambda: library) as used:
+        return op.expect(values, shape, STRICT)["y"], expect(op, values, shape)["y"], used.describe()
+
+
+@pytest.mark.usefixtures("always")
+class TestDistrust:
+    def test_a_right_library_is_used_and_named(self):
+        theirs, own, clause = norms(TorchOnCpu())
+        assert (theirs.differs_from(own).any(), clause) == (False, "large intervals from PyTorch on the GPU")
+
+    def test_a_sample_finds_a_wrong_library_and_the_host_takes_over(self):
+        theirs, own, clause = norms(Lying())
+        assert not theirs.differs_from(own).any()
+        assert "its intervals of y are not the host's" in clause
+
+    @pytest.mark.parametrize(("factor", "outcome"), [(1, "pass"), (1.01, "fail")])
+    def test_the_host_decides_a_failure(self, project, monkeypatch, factor, outcome):
+        library = Lying(honest_calls=2)
+        monkeypatch.setattr(checker_module, "offloading", lambda find: offload.offloading(lambda: library))
+        kernel = project.declare(
+            'kg.kernel(ref.weightless_rms_norm(dtype="f32", eps=1e-6), framework="torch", backends=["cpu"], name="k", '
+            'served=[{"rows": 4, "n": 8}], domain={"x": (-8, 8)})'
+            f"(lambda x: x * (x.square().mean(-1, True) + 1e-6).rsqrt() * {factor})"
+        )
+        result = checker().check(kernel, Request("gate3", "cpu", is_control=True)).result
+        assert library.honest_calls < 0
+        assert ("fail" if result.findings else result.outcome) == outcome
