@@ -13,6 +13,7 @@ from kernelgate._declare.kernel import Kernel
 from kernelgate._inputs.integers import draw_integers, may_be_all_zero
 from kernelgate._inputs.pattern_sets import PatternSet
 from kernelgate._inputs.rows import ReductionRows
+from kernelgate._inputs.threads import LARGE, PART, elementwise, in_threads
 from kernelgate.references._formats import Array
 from kernelgate.references._protocol import STEP_WORK, Operand, Reference, Shape
 
@@ -49,7 +50,7 @@ class InputSet:
     @cached_property
     def stored(self) -> dict[str, Array]:
         """The values in their operands' own types."""
-        return {name: self.op.inputs[name].format.encode(values) for name, values in self.values.items()}
+        return {name: elementwise(self.op.inputs[name].format.encode, values) for name, values in self.values.items()}
 
 
 @dataclass(frozen=True)
@@ -91,22 +92,37 @@ class InputSpec:
         group_size = math.prod(self.shape[dim] for dim in across)
         tile, domain = _tile(kernel, along), kernel.domain.get(operand.name)
 
-        def rows(groups: int) -> ReductionRows:
+        choices = self._choose_patterns(kernel, operand, seed)
+        by_pattern = np.argsort(choices, kind="stable")
+        alike = np.split(by_pattern, np.flatnonzero(np.diff(choices[by_pattern])) + 1)
+        outer = [dim for dim in operand.dims if dim not in reduced]
+        values = np.empty(operand.extents(self.shape))
+        by_group = values.transpose([operand.dims.index(dim) for dim in (*outer, *across, *along)])
+
+        def rows(groups: int, rng: np.random.Generator) -> ReductionRows:
             return ReductionRows(rng, groups * group_size, length, operand.format, tile, domain)
 
-        choices = self._choose_patterns(kernel, operand, seed)
-        values = np.empty((choices.size, group_size, length))
-        by_pattern = np.argsort(choices, kind="stable")
-        for groups in np.split(by_pattern, np.flatnonzero(np.diff(choices[by_pattern])) + 1):
-            pattern = patterns[choices[groups[0]]]
-            values[groups] = pattern.draw(rows(groups.size)).reshape(-1, group_size, length)
-        values = rows(choices.size).confined(values.reshape(-1, length))
+        def fill(groups: Array, rng: np.random.Generator) -> None:
+            own = rows(groups.size, rng)
+            place = np.unravel_index(groups, by_group.shape[: len(outer)]) if outer else np.newaxis
+            drawn = own.confined(patterns[choices[groups[0]]].draw(own).astype(np.float64, copy=False))
+            by_group[place] = drawn.reshape(-1, *by_group.shape[len(outer) :])
 
-        order = [*(dim for dim in operand.dims if dim not in reduced), *across, *along]
-        values = values.reshape([self.shape[dim] for dim in order])
+        if values.size >= LARGE:
+            # Each part has a generator of its own, so the values do not depend on how many threads there are.
+            step = max(1, PART // (group_size * length))
+            parts = [groups[start : start + step] for groups in alike for start in range(0, groups.size, step)]
+            in_threads(lambda job: fill(*job), zip(parts, rng.spawn(len(parts)), strict=True))
+        else:
+            drawn = np.empty((choices.size, group_size, length))
+            for groups in alike:
+                drawn[groups] = (
+                    patterns[choices[groups[0]]].draw(rows(groups.size, rng)).reshape(-1, group_size, length)
+                )
+            by_group[...] = rows(choices.size, rng).confined(drawn.reshape(-1, length)).reshape(by_group.shape)
+
         labels = np.array([pattern.label for pattern in patterns], object)[choices]
-        label_extents = [1 if dim in reduced else self.shape[dim] for dim in operand.dims]
-        return values.transpose([order.index(dim) for dim in operand.dims]).copy(), labels.reshape(label_extents)
+        return values, labels.reshape([1 if dim in reduced else self.shape[dim] for dim in operand.dims])
 
     def _choose_patterns(self, kernel: Kernel, operand: Operand, seed: int) -> Array:
         """Return the number of each row's pattern.

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelgate._inputs.cases import Case, gather
+from kernelgate._inputs.threads import LARGE, in_threads
 from kernelgate._judge.resolution import Resolution, resolution_of
 from kernelgate._launch.outputs import Stored
 from kernelgate.references._formats import Array, bits_of, decode
@@ -98,28 +99,34 @@ def judge(
 
     `poison_word` is what the output held before the launch, if that is known.
     """
-    score = Score()
     kept, distinct = _distinct_rows(case, output, stored)
-    for chunk in _chunks(case, output, expected, kept, distinct):
+
+    def score_of(chunk: _Chunk) -> Score:
         values = decode(chunk.stored)
         right = _is_right(chunk, values, poison_word)
         is_range = chunk.expected.low < chunk.expected.high
         ranges = int(np.count_nonzero(is_range))
-        score.outputs += values.size
-        score.single_valued += values.size - ranges
+        score = Score(outputs=values.size, single_valued=values.size - ranges)
         if with_resolution:
-            score.resolution.include(resolution_of(chunk.expected))
+            score.resolution = resolution_of(chunk.expected)
         if ranges:
-            score.unjudged += int(np.count_nonzero(chunk.expected.vague))
+            score.unjudged = int(np.count_nonzero(chunk.expected.vague))
         if chunk.expected.nan.any():
             had_choice = chunk.expected.nan & ~np.isnan(chunk.expected.low) & ~chunk.expected.vague
-            score.excused_nans += int(np.count_nonzero(had_choice & np.isnan(values)))
+            score.excused_nans = int(np.count_nonzero(had_choice & np.isnan(values)))
         if not right.all():
-            for wrong in _wrong_by_reason(output, chunk, values, ~right, poison_word):
-                score.mismatches.setdefault(wrong.reason, wrong.mismatch(output.name, 0))
+            wrong = _wrong_by_reason(output, chunk, values, ~right, poison_word)
+            score.mismatches = {each.reason: each.mismatch(output.name, 0) for each in wrong}
         elif ranges:
-            score.worst_ratio = max(score.worst_ratio, chunk.expected.worst_admitted_ratio(values, is_range))
-    return score
+            score.worst_ratio = chunk.expected.worst_admitted_ratio(values, is_range)
+        return score
+
+    chunks, total = _chunks(case, output, expected, kept, distinct), Score()
+    for score in in_threads(score_of, chunks) if distinct.size >= LARGE else map(score_of, chunks):
+        total.include(score)
+        for reason, mismatch in score.mismatches.items():
+            total.mismatches.setdefault(reason, mismatch)
+    return total
 
 
 def wrong_elements(

@@ -5,7 +5,6 @@ Nothing ever waits for the pool. What is not back in time is computed here, with
 
 import contextlib
 import functools
-import os
 import pickle
 import time
 from collections.abc import Generator, Hashable, Iterator, Mapping, Sequence
@@ -15,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from kernelgate._declare.kernel import Kernel
 from kernelgate._inputs import pattern_sets
 from kernelgate._inputs.input_sets import InputSet, InputSpec
+from kernelgate._inputs.threads import own_cores
 from kernelgate._judge.process_pool import start_pool
 from kernelgate.references._formats import Array
 from kernelgate.references._protocol import ErrorBounds, Expected, Shape
@@ -191,7 +191,4 @@ class Prefetcher:
 @functools.cache
 def shared() -> Prefetcher:
     """Return this process's prefetcher, which has the cores that xdist's other workers leave."""
-    cores = len(os.sched_getaffinity(0)) // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
-    # The plugin knows better how many of those workers run kernels on this host.
-    cores = int(os.environ.get("KERNELGATE_CORES", cores))
-    return Prefetcher(max(0, min(cores - 1, _MOST_PROCESSES)))
+    return Prefetcher(max(0, min(own_cores() - 1, _MOST_PROCESSES)))

@@ -7,6 +7,7 @@ import numpy as np
 from kernelgate._declare.kernel import Kernel
 from kernelgate._inputs.cases import Case, gather
 from kernelgate._inputs.input_sets import InputSet
+from kernelgate._inputs.threads import elementwise
 from kernelgate.references._formats import decode
 
 # Intervals take eight times an fp32 output's memory, so a larger example is judged a part of its batch at a time.
@@ -24,7 +25,10 @@ def example_cases(kernel: Kernel) -> Iterator[Case]:
     for start in range(0, length, step):
         rows = np.arange(start, min(start + step, length))
         part = {**shape, dim: len(rows)} if dim else shape
-        values = {name: decode(gather(op.inputs[name], each, {dim: rows})) for name, each in kernel.example.items()}
+        values = {
+            name: elementwise(decode, gather(op.inputs[name], each, {dim: rows}))
+            for name, each in kernel.example.items()
+        }
         if not kernel.promises(part, values):
             continue
         case = Case.from_values(op, part, values)

@@ -5,10 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernelgate._inputs import pattern_sets, patterns
+from kernelgate._inputs import input_sets, pattern_sets, patterns, threads
 from kernelgate._inputs.nonfinite import plants
 from kernelgate._inputs.rows import ReductionRows
 from kernelgate._inputs.shapes import all_shapes
+from kernelgate._judge import compare
 from kernelgate._judge.compare import judge
 from kernelgate._judge.schedule import Budget, Effort, one_case, schedule
 from kernelgate._launch.outputs import Stored
@@ -110,3 +111,27 @@ def test_every_element_of_a_gathered_case_is_judged(declare, op, shape):
 def test_a_lookup_reaches_both_ends_of_its_table(declare):
     kernel = declare(LOOKUP, "served=[dict(rows=100, vocab=500, n=7)]")
     assert {0, 499} <= set(one_case(kernel, kernel.served[0], pattern_sets.ordinary(kernel), 7).values()["ids"])
+
+
+def test_large_inputs_are_the_same_in_any_number_of_threads_and_each_element_is_judged(declare, monkeypatch):
+    for module in (input_sets, threads, compare):
+        monkeypatch.setattr(module, "LARGE", 64)
+    monkeypatch.setattr(input_sets, "PART", 16)
+    monkeypatch.setattr(threads, "PART", 50)
+    monkeypatch.setattr(compare, "_CHUNK_ELEMENTS", 16)
+    shape = dict(heads=6, kv_heads=6, q_len=5, kv_len=7, d=4)
+    kernel = declare('ref.attention(dtype="bf16", causal=True)', f"served=[{shape}]")
+    cases = []
+    for cores in "13":
+        monkeypatch.setenv("KERNELGATE_CORES", cores)
+        cases.append(one_case(kernel, kernel.served[0], pattern_sets.core(kernel), 7))
+    case, output = cases[0], kernel.op.outputs["o"]
+    for name, values in case.input_set.values.items():
+        assert np.array_equal(values, cases[1].stored[name].astype(float))
+        assert len({head.tobytes() for head in values}) == 6
+    expected = kernel.op.expect(case.input_set.values, case.shape, STRICT)["o"]
+    stored = output.format.encode(expected.stored(expected.middle))
+    assert not judge(case, output, expected, Stored(stored), None).mismatches
+    stored[5, 4, 3] = stored[4, 0, 1] = np.nan
+    score = judge(case, output, expected, Stored(stored), None)
+    assert (score.outputs, score.mismatches["nan-invented"].index) == (120, (4, 0, 1))
