@@ -73,7 +73,9 @@ class DeclarationSearch:
     def advise(self, context: CheckContext, gate: str, result: GateResult) -> None:
         """Add to a failed check's findings the declaration that passes, or else the last one that was tried."""
         findings = [each for each in result.findings if each.reason not in context.known_reasons]
-        if not all(each.reason in _DECLARABLE and each.severity is not Severity.UNSAFE for each in findings):
+        is_declarable = all(each.reason in _DECLARABLE and each.severity is not Severity.UNSAFE for each in findings)
+        # A known narrow sum leaves counterexamples, since they were only wrong values until it was named.
+        if not (findings and is_declarable):
             return
         self._proposer.learn(context.counterexamples, context.error_bounds, context.named_faults)
         rejected: dict[str, _Trial] = {}

@@ -72,7 +72,7 @@ def _row_sum(x: Any, y: Any, scratch: Any, rows: int, n: int, fault: str = "") -
     if fault == "sum_in_arrival_order":
         start = next(_turns) % n
         columns = columns[start:] + columns[:start]
-    if fault == "other_order" or (fault == "order_follows_batch" and rows < 4):
+    if fault == "other_order" or (fault == "order_follows_batch" and rows < 256):
         columns.reverse()
     total = torch.zeros_like(y)
     for column in columns:
@@ -224,7 +224,8 @@ _declare(
     _ROW_SUM,
     2,
     {"order_follows_batch": "batch-variant"},
-    served=[{"rows": 16, "n": 16}],
+    served=[{"rows": 256, "n": 8}],
+    dims={"rows": kg.dim(step=128)},
     batch_invariant=True,
 )
 _declare(

@@ -117,6 +117,14 @@ class CuPy(Library):
     def __init__(self, index: int) -> None:
         self._cupy = importlib.import_module("cupy")
         self._device = self._cupy.cuda.Device(index)
+        # CuPy compiles everything to flush fp32's subnormals, and only PTX of our own keeps them.
+        self._conversions = {
+            (source, target): self._cupy.ElementwiseKernel(f"{source} x", f"{target} y", code, f"to_{target}")
+            for source, target, code in (
+                ("float64", "float32", 'asm("cvt.rn.f32.f64 %0, %1;" : "=f"(y) : "d"(x));'),
+                ("float32", "float64", 'asm("cvt.f64.f32 %0, %1;" : "=d"(y) : "f"(x));'),
+            )
+        }
 
     def function(self, name: str) -> Any:
         module = importlib.import_module("cupyx.scipy.special") if name == "erf" else self._cupy
@@ -131,7 +139,8 @@ class CuPy(Library):
         return np.asarray(data.get())
 
     def cast(self, data: Any, dtype: np.dtype[Any]) -> Any:
-        return data.astype(dtype, copy=False)
+        conversion = self._conversions.get((data.dtype.name, dtype.name))
+        return conversion(data) if conversion else data.astype(dtype, copy=False)
 
     def view(self, data: Any, dtype: np.dtype[Any]) -> Any:
         return data.view(dtype)

@@ -17,6 +17,9 @@ from kernelgate.runners._errors import KernelFaultError
 HOPPER = 9
 _CLUSTER_AXES = ("WIDTH", "HEIGHT", "DEPTH")
 
+# On an H200 the driver counts clusters of 17 as resident, and then refuses to launch them.
+_LARGEST_CLUSTER = 16
+
 
 def launch_config(geometry: Geometry, stream: int) -> Any:
     """Describe a launch for cuLaunchKernelEx."""
@@ -93,6 +96,8 @@ def _with_clusters(room: Room, handle: Any, geometry: Geometry, units: int) -> R
     size = math.prod(geometry.cluster)
     if size > PORTABLE_CLUSTER_GROUPS and not geometry.allows_large_cluster:
         return replace(room, cluster_groups=PORTABLE_CLUSTER_GROUPS)
+    if size > _LARGEST_CLUSTER:
+        return replace(room, cluster_groups=_LARGEST_CLUSTER)
     one_cluster = Geometry(geometry.cluster, geometry.threads, geometry.shared_bytes, geometry.cluster)
     if clusters := _answer(driver.cuOccupancyMaxActiveClusters, handle, launch_config(one_cluster, 0)):
         return replace(room, cluster_groups=size, resident_groups=clusters * size, cores=units)

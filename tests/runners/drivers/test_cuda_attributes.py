@@ -135,14 +135,10 @@ class TestOnAGpu:
                 verdicts("empty", 4 + over, cluster=(2, 1, 1)),
                 verdicts("paired", 4 + over),
                 verdicts("paired", 4, cluster=(2 + 2 * over, 1, 1)),
+                verdicts("empty", 16 + over, cluster=(16 + over, 1, 1), allows_large_cluster=True),
                 verdicts("empty", 2 * cores + over, 1024, is_cooperative=True),
                 verdicts("empty", 2 * cores + over, 32, 100_000, is_cooperative=True),
-            ] == [(not over, not over)] * 5
-        # NVIDIA promises 16. A card may take more, up to the multiprocessors in one of its groups.
-        large = {
-            size: verdicts("empty", size, cluster=(size, 1, 1), allows_large_cluster=True) for size in (16, 17, 19)
-        }
-        assert (large[16], large[17][1], large[19]) == ((True, True), False, (False, False))
+            ] == [(not over, not over)] * 6
 
     def test_the_example_passes_with_every_control(self, project):
         shutil.copytree(EXAMPLE, project.path, dirs_exist_ok=True)
