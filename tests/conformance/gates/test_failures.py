@@ -108,6 +108,10 @@ class TestCauses:
         result = checker().check(kernel, Request("gate4", "cpu", is_control=True)).result
         assert [finding.reason for finding in result.findings] == ["narrow-sum"]
 
+    def test_a_known_narrow_sum_needs_no_advice(self, project):
+        result = check(project, LINEAR, "blocks", 4, advises=True, kernel='known=[kg.known(4, "narrow-sum")]')
+        assert (result["outcome"], result["reasons"]) == ("known", ["narrow-sum"])
+
     def test_hoppers_fp8_unit_is_named(self, project):
         pytest.importorskip("mmasim")
         result = check(project, FP8_LINEAR, "hopper", 4)
