@@ -14,13 +14,14 @@ from kernelgate.references._evaluate.float64 import compute
 from kernelgate.references._evaluate.narrowed import Miscounted, Narrowed
 from kernelgate.references._formats import F32, MATRIX_TYPES, Array, Format
 from kernelgate.references._formula.cuts import can_be_exact, with_cuts
-from kernelgate.references._formula.graph import SUMS, walk
+from kernelgate.references._formula.graph import SUMS, Node, walk
 from kernelgate.references._formula.op import Op
 from kernelgate.references._intervals.expected import Index
 from kernelgate.references._intervals.layers import layers, widths
 from kernelgate.references._intervals.offload import Part, offloaded
 from kernelgate.references._intervals.outputs import expect
 from kernelgate.references._protocol import (
+    AttentionInputs,
     ErrorBounds,
     Expected,
     MiscountedSum,
@@ -90,6 +91,18 @@ class FormulaOp(Op):
     def decay_inputs(self) -> set[str]:
         return set()
 
+    def attentions(self, output: str) -> list[AttentionInputs]:
+        def inputs_along(side: Node, dim: str) -> list[str]:
+            names = (node.operand for node in walk([side]) if node.operand and dim in node.dims)
+            return [name for name in names if self.inputs[name].format.is_float]
+
+        return [
+            AttentionInputs(keys, node.along, set(inputs_along(node.args[1], node.along)))
+            for node in walk([self.results[output]])
+            if node.kind == "dot" and node.detail.skips_zeros and node.along
+            for keys in inputs_along(node.args[0], node.along)
+        ]
+
     def layers(self, output: str) -> list[str]:
         return list(layers(self, output))
 
@@ -105,9 +118,10 @@ class FormulaOp(Op):
         alone = replace(self, outputs={output: self.outputs[output]}, results={output: self.results[output]})
         # A variance takes a mean of its own.
         sums = sum(1 + (node.kind == "variance") for node in alone.nodes if node.kind in SUMS)
-        for window in windows(alone, shape, products=True):
+        # Under a causal mask, the last rows have the longest sums.
+        for window in reversed(list(windows(alone, shape, products=True))):
             sizes = {**shape, **{dim: len(span) for dim, span in window.items()}}
-            terms = alone.largest_value(sizes, products=True)
+            terms = alone.largest_value(sizes, products=True, in_window=True)
             yield OutputPart(region(self.outputs[output], window), terms, partial(simulate, window), sums)
 
     def redeclared(self, **options: Any) -> "FormulaOp | None":

@@ -40,6 +40,7 @@ __all__ = [
     "SUM_STRUCTURES",
     "UNIT_BITS",
     "UNIT_STRUCTURES",
+    "AttentionInputs",
     "ErrorBounds",
     "Expected",
     "Integers",
@@ -86,6 +87,16 @@ class RoundingVariant:
     #: The `rounds=` that declares it. `point` is among them if it was switched on.
     rounds: list[str]
     op: "Reference"
+
+
+@dataclass(frozen=True)
+class AttentionInputs:
+    """The inputs that an attention's keys and values come from."""
+
+    keys: str
+    #: The dimension of `keys` that the softmax runs along.
+    along: str
+    values: Set[str]
 
 
 class Reference(Protocol):
@@ -172,6 +183,9 @@ class Reference(Protocol):
     @property
     def decay_inputs(self) -> Set[str]:
         """The inputs from which a scan's decays are made. Safe: none."""
+
+    def attentions(self, output: str) -> Sequence[AttentionInputs]:
+        """List the attentions behind an output whose keys come from an input. Safe: none."""
 
     def layers(self, output: str) -> Sequence[str]:
         """Return in order the inputs that are matrices, if an output is behind a chain of products. Safe: none."""

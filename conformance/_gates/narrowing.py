@@ -12,7 +12,7 @@ from kernelgate.references._protocol import STEP_WORK
 _BUDGET_OF_SET = Budget(work=1 << 18, launches=16, elements=1 << 22, least_launches=1)
 # For each output, in units of `Reference.work`. However large the shape, so many sets are tried.
 _MOST_WORK = 1 << 24
-_LEAST_SETS = 4
+_LEAST_SETS = 5
 
 
 def try_narrowing(

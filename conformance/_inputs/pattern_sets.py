@@ -12,7 +12,7 @@ from kernelgate._inputs.integers import takes_large_values
 from kernelgate._inputs.nonfinite import plants
 from kernelgate._inputs.rows import Pattern
 from kernelgate.references._formats import F16
-from kernelgate.references._protocol import Shape
+from kernelgate.references._protocol import AttentionInputs, Shape
 
 # How many finite patterns join the few non-finite ones of an elementwise operand.
 _CLEAN_ELEMENTS = 13
@@ -170,16 +170,27 @@ def narrowing(kernel: Kernel, output: str) -> list[PatternSet]:
     pairs = list(itertools.product(patterns.NARROWING, partners))
     # Logarithms, as in a divergence, are NaN on all of those.
     pairs.insert(1, (patterns.POSITIVE_PAIR, patterns.POSITIVE))
-    return [
+    # The budget seldom lasts for all, and what fails in one place mostly fails in the next, so both lists advance.
+    turns = sorted(itertools.product(range(len(pairs)), range(len(rows))), key=lambda turn: (sum(turn), turn[1]))
+    return [_tied_keys(kernel, each) for each in op.attentions(output)] + [
         PatternSet(
             f"{pattern.label} in {name} along {dim}, beside {partner.label}",
             {**dict.fromkeys(float_inputs(kernel), (partner,)), name: (pattern,) * _NARROWING_ROWS},
             focus=(name,),
             along=dim,
         )
-        for pattern, partner in pairs
-        for name, dim in rows
+        for (pattern, partner), (name, dim) in ((pairs[pair], rows[row]) for pair, row in turns)
     ]
+
+
+def _tied_keys(kernel: Kernel, attention: AttentionInputs) -> PatternSet:
+    """Return the set in which an attention sees a few keys, all with one score, and the other values are zero."""
+    lists = {
+        **dict.fromkeys(float_inputs(kernel), (patterns.POSITIVE,)),
+        **dict.fromkeys(attention.values, (patterns.VALUES_OF_TIED_KEYS,)),
+        attention.keys: (patterns.TIED_KEYS,),
+    }
+    return PatternSet(f"ties in {attention.keys}", lists, focus=(attention.keys,), along=attention.along)
 
 
 def layered(kernel: Kernel, data: Collection[str], matrices: Collection[str]) -> list[PatternSet]:

@@ -74,6 +74,28 @@ def _tiny_and_sparse(rows: ReductionRows) -> Array:
     return np.where(rows.uniform(0, 16) < 1, rows.uniform(1, 2) * rows.signs() * 2.0**-13, 0.0)
 
 
+def _meeting_places(length: int) -> Array:
+    """Return four or eight places. Whichever runs or lanes a sum has, the first shares one with some of the next."""
+    half = length // 2
+    stride = min(1024, 1 << max(half.bit_length() - 1, 0))
+    return np.array([0, 1, stride, *([half, 2, 3, half + 1] if stride < half < 1024 else []), stride + 1]) % length
+
+
+def _tied_keys(rows: ReductionRows) -> Array:
+    values = rows.full(_MASKED)
+    values[:, _meeting_places(rows.length)] = 0.0
+    return values
+
+
+def _lost_at_tied_keys(rows: ReductionRows) -> Array:
+    """Return what `_nearly_lost` does, at the tied keys' places. The small term takes another in each row."""
+    values, (first, *others, last) = rows.full(0), _meeting_places(rows.length)
+    every = np.arange(rows.count)
+    values[every, np.resize(others[:3], rows.count)] = rows.uniform_per_row(1, 2)[:, 0] * 2.0**-5
+    values[:, first], values[:, last] = 2.0**7, -(2.0**7)
+    return values
+
+
 def tying_pair(rows: ReductionRows, bits: int) -> Array:
     """Return two values of so many bits whose sum lies halfway between two such values."""
     first, half_step = rows.rng.integers(2 ** (bits - 1), 2**bits - 1, (rows.count, 1)), 2.0**-bits
@@ -287,6 +309,9 @@ NARROWING = (
     Pattern("8 values far above the rest", partial(_far_above_the_rest, terms=8)),
 )
 NARROWING_PARTNERS = (Pattern("a few tiny values among zeros", _tiny_and_sparse), COMB_PARTNER, NORMAL, ZEROS)
+# Beside positive queries, these leave attention a plain sum of a few values.
+TIED_KEYS = Pattern(f"a few ties among {_MASKED:g}", _tied_keys)
+VALUES_OF_TIED_KEYS = Pattern("a term 2^-12 of two that cancel", _lost_at_tied_keys)
 POSITIVE_PAIR = Pattern("2 positive values among zeros", lambda rows: np.abs(_sparse(rows, 2)))
 # One of these gives a decay just under 1: as it is, through exp, through a sigmoid, or through a softplus.
 WEAK_DECAYS = (

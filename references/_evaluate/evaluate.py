@@ -330,9 +330,9 @@ def windows(op: Op, shape: Shape, site: Site = HOST, *, products: bool = False) 
     limit = site.window_elements * (4 if has_large_sides else 1)
     for dim in op.separable_dims:
         while sizes[dim] > 1:
-            largest = op.largest_value(sizes, products=products)
+            largest = op.largest_value(sizes, products=products, in_window=True)
             halved = sizes | {dim: (sizes[dim] + 1) // 2}
-            if largest <= limit or op.largest_value(halved, products=products) == largest:
+            if largest <= limit or op.largest_value(halved, products=products, in_window=True) == largest:
                 break
             sizes = halved
     cuts = [

@@ -252,10 +252,14 @@ class Op:
         """Return how many elements all the operands hold."""
         return sum(math.prod(operand.extents(shape)) for operand in self.operands.values())
 
-    def largest_value(self, shape: Shape, *, products: bool = False) -> int:
-        """Return how many elements the largest intermediate has. With `products`, a matrix product's terms count."""
+    def largest_value(self, shape: Shape, *, products: bool = False, in_window: bool = False) -> int:
+        """Return how many elements the largest intermediate has. With `products`, a matrix product's terms count.
+
+        With `in_window`, those that all windows share do not.
+        """
         spans = self._spans | self._dot_spans if products else self._spans
-        return max(math.prod(shape[dim] for dim in span) for span in spans)
+        own = [span for span in spans if not (in_window and span.isdisjoint(self.separable_dims))]
+        return max(math.prod(shape[dim] for dim in span) for span in own or spans)
 
     def multiply_adds(self, shape: Shape) -> int:
         """Return how many terms the matrix products add."""

@@ -23,6 +23,7 @@ from kernelgate.references._intervals.layers import layers, widths
 from kernelgate.references._intervals.outputs import empty, expect
 from kernelgate.references._protocol import (
     STEP_WORK,
+    AttentionInputs,
     ErrorBounds,
     Expected,
     Integers,
@@ -278,6 +279,16 @@ class TorchOp:
         runs = scans.recurrences(self._structure.graph) if self._structure.is_scan else []
         decays = [factor for run in runs for step in run for factor in step.decay]
         return {node.operand for node in walk(decays) if node.operand}
+
+    def attentions(self, output: str) -> list[AttentionInputs]:
+        steps = [
+            (name, dim, mixing.node)
+            for name in sorted(self.inputs_of(output))
+            if self.inputs[name].format.is_float
+            for dim, mixing in self._mixings[name].items()
+        ]
+        values = {name for name, _, node in steps if node.kind == "dot" and node.detail.skips_zeros}
+        return [AttentionInputs(name, dim, values) for name, dim, node in steps if node.kind == "weights" and values]
 
     def layers(self, output: str) -> list[str]:
         return list(layers(self._structure.graph, output))

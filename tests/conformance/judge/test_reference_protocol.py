@@ -101,6 +101,9 @@ class RowSum:
     def inputs_of(self, output):
         return {"x"}
 
+    def attentions(self, output):
+        return []
+
     def layers(self, output):
         return ()
 
