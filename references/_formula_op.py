@@ -18,7 +18,7 @@ from kernelgate.references._formula.graph import SUMS, Node, walk
 from kernelgate.references._formula.op import Op
 from kernelgate.references._intervals.expected import Index
 from kernelgate.references._intervals.layers import layers, widths
-from kernelgate.references._intervals.offload import Part, offloaded
+from kernelgate.references._intervals.offload import Part, is_offloaded, offloaded
 from kernelgate.references._intervals.outputs import expect
 from kernelgate.references._protocol import (
     AttentionInputs,
@@ -65,10 +65,10 @@ class FormulaOp(Op):
             inside = region(self.outputs[name], window)
             return Part(inside, evaluate(blocks=lambda _: [(name, window)])[name][inside])
 
-        # The host could repeat no small part of these.
-        if self.options.output_bits or not op.separable_dims:
+        # Of the first two, the host could repeat no small part.
+        if self.options.output_bits or not op.separable_dims or not is_offloaded(op.work(shape)):
             return evaluate()
-        return offloaded(int(op.work(shape)), lambda site: evaluate(site=site), around)
+        return offloaded(lambda site: evaluate(site=site), around)
 
     @cached_property
     def with_cuts(self) -> Op:

@@ -78,7 +78,8 @@ def _meeting_places(length: int) -> Array:
     """Return four or eight places. Whichever runs or lanes a sum has, the first shares one with some of the next."""
     half = length // 2
     stride = min(1024, 1 << max(half.bit_length() - 1, 0))
-    return np.array([0, 1, stride, *([half, 2, 3, half + 1] if stride < half < 1024 else []), stride + 1]) % length
+    others = [half, 2, 3, half + 1] if stride < half < 1024 else []
+    return np.array([place % length for place in (0, 1, stride, *others, stride + 1)])
 
 
 def _tied_keys(rows: ReductionRows) -> Array:

@@ -22,6 +22,13 @@ def asarray(values: Any) -> NDArray[Any]:
     return values if isinstance(values, OnDevice) else np.asarray(values)  # type: ignore[return-value]
 
 
+def strided(line: NDArray[Any], shape: Sequence[int], strides: Sequence[int]) -> NDArray[Any]:
+    """View an array of one axis, wherever it is, with strides that count its elements."""
+    if isinstance(line, OnDevice):
+        return asarray(OnDevice(line.library, line.library.strided(line.data, shape, strides), line.dtype))
+    return np.lib.stride_tricks.as_strided(line, shape, [stride * line.strides[0] for stride in strides])
+
+
 class OnDevice(NDArrayOperatorsMixin):
     """It stands wherever the interval arithmetic takes an `Array`. Reducing all of it gives a scalar on the host."""
 
@@ -93,6 +100,9 @@ class OnDevice(NDArrayOperatorsMixin):
 
     def view(self, dtype: DTypeLike) -> "OnDevice":
         return self._holding(self.library.view(self.data, np.dtype(dtype)))
+
+    def copy(self) -> "OnDevice":
+        return self._like(self._call("copy", self.data))
 
     def erf(self) -> "OnDevice":
         return self._like(self._call("erf", self.data))
@@ -255,6 +265,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.flip: lambda own, array, axis: own._like(own._call("flip", array.data, _sizes((axis,)))),
     np.moveaxis: _moveaxis,
     np.nan_to_num: _nan_to_num,
+    np.reshape: lambda own, array, shape: array.reshape(shape),
     np.take_along_axis: _take_along_axis,
     np.transpose: lambda own, array, axes: array.transpose(axes),
     np.where: _where,

@@ -5,7 +5,7 @@ import importlib
 import sys
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib import util
 from typing import Any
 
@@ -35,6 +35,10 @@ class Library(ABC):
     def view(self, data: Any, dtype: np.dtype[Any]) -> Any: ...
 
     @abstractmethod
+    def strided(self, line: Any, shape: Sequence[int], strides: Sequence[int]) -> Any:
+        """View an array of one axis with strides that count its elements."""
+
+    @abstractmethod
     def dtype_of(self, data: Any) -> np.dtype[Any]: ...
 
     @abstractmethod
@@ -51,6 +55,7 @@ class Library(ABC):
 
 # PyTorch's names, where they are not NumPy's. Its `sign` makes 0 of a NaN, and its `equal` compares whole tensors.
 _TORCH_NAMES = {
+    "copy": "clone",
     "equal": "eq",
     "invert": "bitwise_not",
     "left_shift": "bitwise_left_shift",
@@ -91,6 +96,9 @@ class Torch(Library):
 
     def view(self, data: Any, dtype: np.dtype[Any]) -> Any:
         return data.view(self._type(dtype))
+
+    def strided(self, line: Any, shape: Sequence[int], strides: Sequence[int]) -> Any:
+        return line.as_strided(tuple(shape), [stride * line.stride(0) for stride in strides])
 
     def dtype_of(self, data: Any) -> np.dtype[Any]:
         return np.dtype(str(data.dtype).removeprefix("torch."))
@@ -145,8 +153,11 @@ class CuPy(Library):
     def view(self, data: Any, dtype: np.dtype[Any]) -> Any:
         return data.view(dtype)
 
+    def strided(self, line: Any, shape: Sequence[int], strides: Sequence[int]) -> Any:
+        return self._cupy.lib.stride_tricks.as_strided(line, shape, [stride * line.strides[0] for stride in strides])
+
     def dtype_of(self, data: Any) -> np.dtype[Any]:
-        return np.dtype(data.dtype)
+        return np.dtype(str(data.dtype))
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:

@@ -14,9 +14,9 @@ from kernelgate.references._arrays.array import OnDevice
 from kernelgate.references._evaluate.evaluate import HOST, Site
 from kernelgate.references._intervals.expected import Expected, Index
 
-# The elements of the largest intermediate from which a GPU is quicker, and from which that also pays for an import.
-_LEAST_ELEMENTS = 1 << 21
-_LEAST_TO_IMPORT = 1 << 24
+# The work from which a GPU is quicker, and from which that also pays for an import.
+_LEAST_WORK = 1 << 21
+_LEAST_WORK_TO_IMPORT = 1 << 24
 # What a window's temporaries may take, as a share of the free memory and for each element.
 _SHARE_OF_MEMORY = 1 / 2
 _BYTES_PER_ELEMENT = 512
@@ -26,9 +26,9 @@ _ONE_DIFFERS_IN = 1000
 
 
 class Part(NamedTuple):
-    """A part of one output, by its index in the whole, with the intervals that the host gives it."""
+    """A part of one output, by its region of the whole, with the intervals that the host gives it."""
 
-    index: tuple[Any, ...]
+    region: tuple[Any, ...]
     expected: Expected
 
 
@@ -47,16 +47,18 @@ class Offload:
         #: Why the rest were left to the host.
         self.failure = ""
 
-    def expect(
-        self, elements: int, compute: Callable[[Site], dict[str, Expected]], around: Around
-    ) -> dict[str, Expected]:
-        if not self.failure and elements >= (_LEAST_ELEMENTS if libraries.is_loaded() else _LEAST_TO_IMPORT):
-            # Whatever stops a library, such as a lack of memory, the host still gives the right answer.
-            try:
-                if self._library is not None:
-                    return self._on_device(self._library, compute, around)
-            except Exception as error:
-                self.failure = str(error).partition("\n")[0] or type(error).__name__
+    def takes(self, work: float) -> bool:
+        """Tell whether intervals that cost so much are computed on the GPU."""
+        if self.failure or work < (_LEAST_WORK if libraries.is_loaded() else _LEAST_WORK_TO_IMPORT):
+            return False
+        with self._noting_failure():
+            return self._library is not None
+        return False
+
+    def expect(self, compute: Callable[[Site], dict[str, Expected]], around: Around) -> dict[str, Expected]:
+        assert self._library is not None
+        with self._noting_failure():
+            return self._on_device(self._library, compute, around)
         return compute(HOST)
 
     def describe(self) -> str:
@@ -64,6 +66,14 @@ class Offload:
         if self.failure:
             return f"the GPU could not compute the intervals ({self.failure})"
         return f"large intervals from {self.used.name} on the GPU" if self.used else ""
+
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        """Whatever stops a library, such as a lack of memory, the host still gives the right answer."""
+        try:
+            yield
+        except Exception as error:
+            self.failure = str(error).partition("\n")[0] or type(error).__name__
 
     @cached_property
     def _library(self) -> libraries.Library | None:
@@ -100,10 +110,17 @@ def offloading(find: Callable[[], libraries.Library | None]) -> Iterator[Offload
                 offload.used.release()
 
 
-def offloaded(elements: int, compute: Callable[[Site], dict[str, Expected]], around: Around) -> dict[str, Expected]:
-    """Return `compute`'s intervals, from a GPU if one is in use and the largest intermediate has so many elements."""
+def is_offloaded(work: float) -> bool:
+    """Tell whether a GPU is at hand for intervals that cost so much, in units of `Reference.work`."""
     offload = _CURRENT.get()
-    return compute(HOST) if offload is None else offload.expect(elements, compute, around)
+    return offload is not None and offload.takes(work)
+
+
+def offloaded(compute: Callable[[Site], dict[str, Expected]], around: Around) -> dict[str, Expected]:
+    """Return `compute`'s intervals, where `is_offloaded` has held."""
+    offload = _CURRENT.get()
+    assert offload is not None
+    return offload.expect(compute, around)
 
 
 def _placed(library: libraries.Library, values: Any) -> Any:
@@ -114,7 +131,7 @@ def _placed(library: libraries.Library, values: Any) -> Any:
 def _require_agreement(expected: Mapping[str, Expected], around: Around) -> None:
     for name, whole in expected.items():
         part = around(name, tuple(map(int, np.random.default_rng().integers(whole.low.shape))))
-        differing = np.count_nonzero(whole[part.index].differs_from(part.expected))
+        differing = np.count_nonzero(whole[part.region].differs_from(part.expected))
         if differing * _ONE_DIFFERS_IN > part.expected.low.size:
             raise ArithmeticError(f"its intervals of {name} are not the host's")
 

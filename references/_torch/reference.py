@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
@@ -13,13 +14,16 @@ import numpy as np
 
 from kernelgate.references._define import accumulator
 from kernelgate.references._errors import DeclarationError
+from kernelgate.references._evaluate.evaluate import HOST, Site
 from kernelgate.references._evaluate.float64 import compute
 from kernelgate.references._evaluate.narrowed import Miscounted, Narrowed
 from kernelgate.references._formats import F32, MATRIX_TYPES, Array, Format
 from kernelgate.references._formula.graph import walk
 from kernelgate.references._formula.op import Operand
 from kernelgate.references._formula.options import OPTION_NAMES, Options
+from kernelgate.references._intervals.expected import Index
 from kernelgate.references._intervals.layers import layers, widths
+from kernelgate.references._intervals.offload import Part, is_offloaded, offloaded
 from kernelgate.references._intervals.outputs import empty, expect
 from kernelgate.references._protocol import (
     STEP_WORK,
@@ -47,6 +51,7 @@ _MOST_NARROWED_TERMS = 1 << 21
 _MOST_MESSAGE = 300
 # A step holds dozens of arrays of its size, so a larger batch is evaluated in parts.
 _MOST_WORK = 1 << 20
+_LEAST_OFFLOADED_ENTRIES = 4
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -166,33 +171,66 @@ class TorchOp:
         self, values: Mapping[str, Array], shape: Shape, error_bounds: ErrorBounds, accumulator: Format | None = None
     ) -> dict[str, Expected]:
         bounds = error_bounds.with_fast_math() if self.options.fast_math else error_bounds
+        if self._structure.is_scan or not is_offloaded(self.work(shape)):
+            # A scan has too many small steps for a GPU.
+            return self._expect_on(HOST, values, shape, bounds, accumulator)
+        smallest = dict.fromkeys(self._cut_dims(shape), 1)
+
+        def around(name: str, index: Index) -> Part:
+            at = dict(zip(self.outputs[name].dims, index, strict=True))
+            inside = self._regions({dim: slice(at[dim], at[dim] + 1) for dim in smallest})
+            entry = {each: array[inside[each]] for each, array in values.items()}
+            return Part(inside[name], self._expect_on(HOST, entry, {**shape, **smallest}, bounds, accumulator)[name])
+
+        compute = partial(self._expect_on, values=values, shape=shape, bounds=bounds, accumulator=accumulator)
+        # With few entries, the host's sample would be most of the work.
+        if math.prod(shape[dim] for dim in smallest) < _LEAST_OFFLOADED_ENTRIES:
+            return compute(HOST)
+        return offloaded(compute, around)
+
+    def _expect_on(
+        self, site: Site, values: Mapping[str, Array], shape: Shape, bounds: ErrorBounds, accumulator: Format | None
+    ) -> dict[str, Expected]:
         whole: dict[str, Expected] = {}
         extents = {name: each.extents(shape) for name, each in self.outputs.items()}
-        for graph, index, part in self._parts(values, shape, _MOST_WORK / self.work(shape)):
+        most_work = _MOST_WORK if site is HOST else site.window_elements
+        for graph, index, part in self._parts(values, shape, most_work / self.work(shape)):
             if all(graph.outputs[name].extents({}) == extents[name] for name in extents):
-                return self._expect(graph, part, bounds, accumulator)
+                return self._expect(graph, part, bounds, accumulator, site)
             whole = whole or {name: empty(graph, name, extents[name], bounds) for name in extents}
             out = {name: each[index[name]] for name, each in whole.items()}
-            for name, each in self._expect(graph, part, bounds, accumulator, out).items():
+            for name, each in self._expect(graph, part, bounds, accumulator, site, out).items():
                 out[name].fill(..., each)
         return whole
+
+    def _cut_dims(self, shape: Shape) -> list[str]:
+        """Return the leading batch dimensions, as far as the reference takes a single entry along them."""
+        dims: list[str] = []
+        for dim in self.batch_dims:
+            if shape[dim] > 1 and not self.can_trace({**shape, **dict.fromkeys((*dims, dim), 1)}):
+                break
+            dims.append(dim)
+        return dims
+
+    def _regions(self, spans: Mapping[str, slice]) -> dict[str, tuple[Any, ...]]:
+        """Return the index that selects some spans from each operand."""
+        return {
+            name: (*(spans.get(dim, slice(None)) for dim in each.dims), ...) for name, each in self.operands.items()
+        }
 
     def _parts(
         self, values: Mapping[str, Array], shape: Shape, share: float
     ) -> Iterator[tuple[Graph, dict[str, tuple[Any, ...]], dict[str, Array]]]:
         """Yield a share of the batch at a time: its graph, its place in each operand, and its values."""
-        dim = next(iter(self.batch_dims), None)
-        length = shape[dim] if dim else 1
-        step = max(1, int(length * share))
-        if dim and step < length and not self.can_trace({**shape, dim: 1}):
-            step = length
-        for start in range(0, length, step):
-            rows = slice(start, min(start + step, length))
-            index = {
-                name: (*(rows if each == dim else slice(None) for each in operand.dims), ...)
-                for name, operand in self.operands.items()
-            }
-            graph = self._graph({**shape, dim: rows.stop - start} if dim else shape)
+        cuts: dict[str, list[slice]] = {}
+        for dim in self._cut_dims(shape) if share < 1 else ():
+            step = min(shape[dim], max(1, int(shape[dim] * share)))
+            cuts[dim] = [slice(start, min(start + step, shape[dim])) for start in range(0, shape[dim], step)]
+            share *= shape[dim] / step
+        for chosen in itertools.product(*cuts.values()):
+            spans = dict(zip(cuts, chosen, strict=True))
+            index = self._regions(spans)
+            graph = self._graph({**shape, **{dim: span.stop - span.start for dim, span in spans.items()}})
             yield graph, index, {name: array[index[name]] for name, array in values.items()}
 
     def _expect(
@@ -201,11 +239,12 @@ class TorchOp:
         values: Mapping[str, Array],
         bounds: ErrorBounds,
         accumulator: Format | None,
+        site: Site,
         out: Mapping[str, Expected] | None = None,
     ) -> dict[str, Expected]:
         regrouping = partial(TracedEvaluation, is_scan=self._structure.is_scan)
         # The drifts of a scan's states are whole arrays.
-        plan = None if self._structure.is_scan else plan_for(graph)
+        plan = None if self._structure.is_scan or site is not HOST else plan_for(graph)
         intervals = partial(
             expect,
             graph,
@@ -213,6 +252,7 @@ class TorchOp:
             error_bounds=bounds,
             accumulator=accumulator,
             regrouping=regrouping,
+            site=site,
             blocks=partial(in_blocks, plan) if plan else None,
         )
         expected = intervals(values, out=out)

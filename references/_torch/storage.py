@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kernelgate.references._arrays.array import strided
 from kernelgate.references._formats import Array, Format
 from kernelgate.references._torch.values import Sizes, Value, concatenate, f, padded
 
@@ -91,9 +92,7 @@ class Storage:
 
 def _strided(flat: Array, layout: Layout) -> Array:
     """View a flat array as a tensor does its storage."""
-    line = flat.reshape(-1)[layout.offset :]
-    strides = [stride * line.strides[0] for stride in layout.strides]
-    return np.lib.stride_tricks.as_strided(line, layout.shape, strides).reshape(padded(layout.shape))
+    return strided(flat.reshape(-1)[layout.offset :], layout.shape, layout.strides).reshape(padded(layout.shape))
 
 
 def _overwritten(joined: Array, length: int, layouts: tuple[Layout, ...]) -> Array:
@@ -102,8 +101,7 @@ def _overwritten(joined: Array, length: int, layouts: tuple[Layout, ...]) -> Arr
     result = line[:length].copy()
     for layout in layouts:
         count = math.prod(layout.shape)
-        strides = [stride * result.itemsize for stride in layout.strides]
-        view = np.lib.stride_tricks.as_strided(result[layout.offset :], layout.shape, strides)
+        view = strided(result[layout.offset :], layout.shape, layout.strides)
         view[...] = line[start : start + count].reshape(layout.shape)
         start += count
     return result.reshape(padded([length]))

@@ -26,7 +26,7 @@ class TorchOnCpu(libraries.Torch):
         super().__init__("cpu")
 
     def free_bytes(self):
-        return 1 << 20
+        return 1 << 17
 
 
 class Lying(TorchOnCpu):
@@ -51,7 +51,7 @@ def library(request):
 
 @pytest.fixture
 def always(monkeypatch):
-    monkeypatch.setattr(offload, "_LEAST_ELEMENTS", 0)
+    monkeypatch.setattr(offload, "_LEAST_WORK", 0)
 
 
 def site_of(library):
@@ -78,6 +78,39 @@ def test_only_the_outputs_come_back(name, bounds, monkeypatch):
     values = {each.name: np.full(each.extents(shape), 0.75) for each in op.inputs.values()}
     expect(op, values, shape, bounds, site=site_of(TorchOnCpu())._replace(window_elements=1000))
     assert 4 <= len(copies) <= 6
+
+
+def attention(q, k, v):
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+def convolution(x, w):
+    y = torch.nn.functional.conv2d(x, w, padding=1)
+    y[:, 1:] += 1
+    return torch.nn.functional.max_pool2d(y, 2).flip(-1).roll(1, -2)
+
+
+@pytest.mark.parametrize("bounds", [STRICT, REGROUPED], ids=["as written", "regrouped"])
+@pytest.mark.parametrize(
+    ("function", "operands"),
+    [
+        (attention, dict(q="b h n d", k="b h n d", v="b h n d", grads=["q", "k", "v"])),
+        (convolution, dict(x="b h n d", w="c h r s")),
+    ],
+    ids=["attention", "convolution"],
+)
+def test_a_traced_reference_has_the_same_bits(library, always, function, operands, bounds):
+    shape = dict(b=4, h=2, n=6, d=4, c=2, r=3, s=3)
+    op = ref.from_torch(function, dtype="bf16", **operands)
+    op = op.at([shape := {dim: shape[dim] for dim in op.free_dims}])
+    shape, rng = op.nearest_fit(shape), np.random.default_rng(0)
+    values = {name: each.format.round(rng.normal(size=each.extents(shape))) for name, each in op.inputs.items()}
+    with offload.offloading(lambda: library) as used:
+        theirs = op.expect(values, shape, bounds)
+    assert used.describe() == f"large intervals from {library.name} on the GPU"
+    assert [
+        name for name, own in op.expect(values, shape, bounds).items() if own.differs_from(theirs[name]).any()
+    ] == []
 
 
 def norms(library):

@@ -60,7 +60,7 @@ def _frozen(argument: Any) -> Any:
 
 def _picked(joined: Array, name: str, arguments: tuple[Any, ...]) -> Array:
     origins = _origins(name, arguments)
-    return joined.reshape(-1).take(origins).reshape(padded(origins.shape))
+    return joined.reshape(-1).take(origins, 0).reshape(padded(origins.shape))
 
 
 @functools.lru_cache(maxsize=8)

@@ -76,7 +76,8 @@ def _flat_index(tables: Sequence[Array], inputs: Sizes, start: int, stop: int) -
 def _gathered(array: Array, tables: tuple[Literal, ...], inputs: Sizes, start: int, stop: int) -> Array:
     index = _flat_index([table.array for table in tables], inputs, start, stop).ravel()
     # `take` would first copy all of an array that is not contiguous.
-    taken = array.take(index, RANK - 2) if array.flags.c_contiguous else array[..., index, :]
+    is_contiguous = isinstance(array, np.ndarray) and array.flags.c_contiguous
+    taken = array.take(index, RANK - 2) if is_contiguous else array[..., index, :]
     return taken.reshape(*array.shape[:-2], stop - start, -1)
 
 
