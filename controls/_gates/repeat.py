@@ -21,7 +21,9 @@ kg.kernel(
     ref.row_sum(dtype="f32"),
     source=SOURCES,
     options=["-DROW_SUM"],
-    served=[{"rows": 16, "n": 64}],
+    served=[{"rows": 64, "n": 64}],
+    # Every row is launched in each size of batch, so small batches would take many launches.
+    dims={"rows": kg.dim(step=32)},
     batch_invariant=True,
     controls=[
         fault("sum_writes_its_input", 2, "input-changed", "WRITES_INPUT"),

@@ -46,7 +46,7 @@ KERNEL row_sum(GLOBAL float* x, GLOBAL float* y, GLOBAL float* workspace, int ro
     n -= n % 8;
 #endif
 #if defined(FAULT_ORDER_BY_BATCH)
-    const bool backwards = rows < 4;
+    const bool backwards = rows < 64;
 #elif defined(FAULT_OTHER_ORDER)
     const bool backwards = true;
 #else

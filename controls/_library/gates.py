@@ -105,7 +105,7 @@ def _declare_for_any_backend(declare: Callable[..., Any], past_end: Mapping[str,
         "workspace_trusted": "stale-state",
         "order_follows_batch": "batch-variant",
     }
-    declare(_row_sum, _ROW_SUM, 2, repeat, {"rows": 16, "n": 64}, dims={}, batch_invariant=True)
+    declare(_row_sum, _ROW_SUM, 2, repeat, {"rows": 64, "n": 64}, dims={"rows": kg.dim(step=32)}, batch_invariant=True)
     declare(_row_sum, _ROW_SUM, 2, {"discarded_read_past_the_end": "out-of-bounds"}, past_end)
 
     # The served shape has no tail, so only an edge shape can show that one is lost.

@@ -76,7 +76,7 @@ DEVICE void sum_of_row(const Call& c, int row) {
     float *x = (float*)c.x + row * (c.fault == stride_forgotten ? c.n : c.stride), *y = (float*)c.y;
     float *workspace = (float*)c.w + 2 * row, sum = 0;
     const int n = c.fault == lost_tail ? c.n - c.n % 8 : c.n;
-    const bool backwards = c.fault == other_order || (c.fault == order_follows_batch && c.rows < 4);
+    const bool backwards = c.fault == other_order || (c.fault == order_follows_batch && c.rows < 64);
     for (int i = 0; i < n; i++) sum += x[backwards ? n - 1 - i : (c.start + i) % n];
     if (c.fault == discarded_read_past_the_end) (void)+((volatile float*)x)[n];
     if (c.fault == workspace_trusted && workspace[0] == n) sum = workspace[1];
