@@ -6,7 +6,7 @@ GATES_EXTRAS := pocl$(if $(shell command -v nvidia-smi),$(shell echo ,cuda))
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 PACKAGES := references runners receipts controls fixtures
 
-.PHONY: gates test quick examples lint
+.PHONY: gates test nightly quick examples lint
 
 # A file stays on one worker, so that it compiles once and the largest buffers are never held twice.
 gates: $(VENV)/gates.stamp
@@ -14,13 +14,17 @@ gates: $(VENV)/gates.stamp
 
 # Many tests start pytest, which is a third quicker with its bytecode kept.
 test: $(VENV)/test.stamp
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest tests -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest tests -n auto --maxprocesses 8 --dist worksteal -m "not nightly" $(ARGS)
+
+# Long end-to-end tests, which would take a merge's CI past a quarter of an hour on two cores.
+nightly: $(VENV)/test.stamp
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest tests -n auto --maxprocesses 8 --dist worksteal -m nightly $(ARGS)
 
 # Under a minute on two cores. tests/conftest.py says which tests these are; property tests get fewer cases.
 quick: $(VENV)/test.stamp
 	PYTHONDONTWRITEBYTECODE= KERNELGATE_EXAMPLES=10 $(BIN)/pytest tests -m quick -n 2 --dist worksteal --durations 5 $(ARGS)
 
-# The examples, PyTorch's own kernels among them, at full depth. `make test` gives them fewer cases.
+# The examples, PyTorch's own kernels among them, at full depth. `make nightly` gives them fewer cases.
 examples: $(VENV)/test.stamp
 	$(MAKE) -C examples/library
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pytest examples -n auto --maxprocesses 8 $(ARGS)

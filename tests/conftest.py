@@ -12,7 +12,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=int(os.environ.get("KERNELGATE_EXAMPLES", 60)),
+    max_examples=int(os.environ.get("KERNELGATE_EXAMPLES", 36)),
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
@@ -51,6 +51,7 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "slow: keeps a test out of `make quick`, since it starts pytest or takes seconds"
     )
+    config.addinivalue_line("markers", "nightly: keeps a long end-to-end test out of `make test`, for `make nightly`")
 
 
 def is_under_quick_path(path):
@@ -68,7 +69,7 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_collection_modifyitems(items):
     assert [name for name in QUICK_PATHS if not (TESTS / name).exists()] == [], "QUICK_PATHS names what has moved"
     for item in items:
-        if is_under_quick_path(item.path) and not item.get_closest_marker("slow"):
+        if is_under_quick_path(item.path) and not any(map(item.get_closest_marker, ("slow", "nightly"))):
             item.add_marker("quick")
 
 

@@ -57,7 +57,7 @@ jobs:
           extras: cuda
           args: examples/served_chips --backend=cuda -m gate5
 
-  # The tests score one corpus kernel in 128, and give the examples fewer cases. This job runs both in full.
+  # What is too long for a merge: the longest tests, the corpus, and the examples at full depth.
   # Its steps are conditional, and not the job, because `verify` refuses a job that was skipped.
   nightly:
     runs-on: ubuntu-24.04
@@ -74,6 +74,9 @@ jobs:
       - name: No right kernel of the corpus is rejected, and no catch is lost
         if: env.IS_DUE == 'true'
         run: make .venv/test.stamp && .venv/bin/python benchmarks/score.py --no-peers --jobs "$(nproc)"
+      - name: The long tests pass
+        if: env.IS_DUE == 'true' && !cancelled()
+        run: make nightly
       # Naming the backends makes a missing device a failure.
       - name: The examples pass at full depth
         if: env.IS_DUE == 'true' && !cancelled()

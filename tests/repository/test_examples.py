@@ -29,6 +29,7 @@ def run_copy(tmp_path, *arguments):
     return Project(tmp_path).pytest(*arguments, env={"PATH": path, "OMP_NUM_THREADS": "1", **vectors})
 
 
+@pytest.mark.nightly
 def test_the_short_examples_pass(tmp_path):
     shutil.copy(TESTS / "support" / "thinned.py", tmp_path / "conftest.py")
     run = run_copy(tmp_path, "--backend=opencl", *(f"examples/{name}" for name in SHORT))
@@ -42,12 +43,14 @@ def test_target_chips_are_checked_without_a_gpu(tmp_path):
     assert chips == [{"sm_80", "sm_86", "sm_90", "sm_120"}, {"sm_90"}]
 
 
+@pytest.mark.nightly
 def test_an_extension_is_hashed_in_the_receipt(tmp_path):
     run = run_copy(tmp_path, "--backend=cpu", "examples/extension", "-m", "gate3")
     assert run.predicate["verdict"] == "pass", run.text
     assert any(subject["name"].startswith("extension kernelgate_example") for subject in run.receipt["subject"])
 
 
+@pytest.mark.nightly
 def test_pytorchs_kernels_raise_no_false_alarm(tmp_path):
     shutil.copy(TESTS / "support" / "thinned.py", tmp_path / "conftest.py")
     # The rest is left to `make examples`, for time. The planted faults are in bf16.
@@ -73,6 +76,7 @@ def test_the_reference_page_is_what_the_ops_give(capsys):
     assert main(["ops", "rmsnorm"]) == 2
 
 
+@pytest.mark.nightly
 def test_a_slice_of_the_corpus_scores_in_full():
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
     command = [sys.executable, ROOT / "benchmarks" / "score.py", "-k", "row_max", "--every=9"]

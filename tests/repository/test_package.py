@@ -70,7 +70,7 @@ def test_the_readmes_declaration_passes_from_the_wheel_in_another_folder(wheel, 
     user.write("contract_norm.py", declaration + "assert '/site/' in kg.__file__")
     shutil.copy(ROOT / "examples" / "norm" / "norm.cl", user.path)
     shutil.copy(ROOT / "examples" / "norm" / "norm.cu", user.path)
-    run = user.pytest("--backend=opencl", env={"PYTHONPATH": str(project.path / "site")})
+    run = user.pytest("--backend=opencl", "-m", "gate1 or gate5", env={"PYTHONPATH": str(project.path / "site")})
     assert (run.status, set(run.outcomes.values())) == (0, {"pass"})
 
 

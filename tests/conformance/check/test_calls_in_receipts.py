@@ -102,6 +102,7 @@ def test_only_a_negative_test_that_passes_hides_a_failure(run_tests):
 
 
 @pytest.mark.slow
+@pytest.mark.nightly
 def test_an_xdist_worker_hands_in_its_calls_with_the_seed_and_what_they_read(checkout):
     checkout.write("conftest.py", CONFTEST)
     checkout.write("scale.txt", "2")

@@ -199,6 +199,7 @@ def test_no_rank_outlives_a_pytest_that_is_killed(project):
     assert [is_gone(pid) for pid in started_pids(project)] == [True] * 6
 
 
+@pytest.mark.nightly
 def test_the_processes_of_a_torchrun_job_lend_their_ranks(project, tmp_path_factory):
     """torchrun's own store listens on every interface, so this test stands in for it."""
     import torch.distributed as dist

@@ -102,6 +102,7 @@ class TestCauses:
         assert (result["reasons"], severities(result)) == (["narrow-sum"], ["inexact"])
         assert words in lines(result)
 
+    @pytest.mark.nightly
     def test_a_long_sum_into_16_bits_is_named_though_few_outputs_show_it(self, project):
         subject = ('ref.linear(dtype="bf16"{})', {"m": 1, "n": 128, "k": 4096})
         kernel = declare(project, subject, "lambda a, b: blocks(a.float(), b.float()).bfloat16()")
@@ -112,6 +113,7 @@ class TestCauses:
         result = check(project, LINEAR, "blocks", 4, advises=True, kernel='known=[kg.known(4, "narrow-sum")]')
         assert (result["outcome"], result["reasons"]) == ("known", ["narrow-sum"])
 
+    @pytest.mark.nightly
     def test_hoppers_fp8_unit_is_named(self, project):
         pytest.importorskip("mmasim")
         result = check(project, FP8_LINEAR, "hopper", 4)

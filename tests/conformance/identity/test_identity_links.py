@@ -56,6 +56,7 @@ def refactored(refactor, tmp_path, monkeypatch):
     return Repository(tmp_path / "repository")
 
 
+@pytest.mark.nightly
 def test_moving_the_fixtures_helpers_into_a_common_header_is_equal_with_both_controls_red(refactor):
     _, run = refactor
     assert run.status == 0, run.text

@@ -80,6 +80,7 @@ def test_bad_options_are_refused_at_once(project, monkeypatch, words, message):
     assert (said.status, message in said.err, (project.path / "first.cl").read_text()) == (2, True, SOURCE)
 
 
+@pytest.mark.nightly
 def test_host_code_gets_the_mutants_of_the_functions_that_it_calls(project):
     body = "(const float* x, float* y, int rows, int n) { for (int i = 0; i < rows; i++) y[i] = x[i * n]; }\n"
     project.write("first.c", f"void first{body}void other{body}")

@@ -297,6 +297,7 @@ class TestDeep:
         assert run.outcomes["row_sum::gate2-opencl-sanitized"] == "pass"
         assert [control["outcome"] for control in run.predicate["controls"]] == ["red"] * 2
 
+    @pytest.mark.nightly
     def test_oversized_batches_and_the_search_find_what_the_default_run_does_not(self, project):
         project.write("short.cl", SUM.replace("const size_t row", "const ushort row"))
         project.write("rare.cl", SUM.replace("i < n", "i < n - (n > 18 && n < 23)"))

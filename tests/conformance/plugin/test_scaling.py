@@ -140,6 +140,7 @@ def test_two_devices_each_run_the_controls_and_give_the_digest_of_one(project):
     assert f"{6 + 2 * 4 + 1 + 4} passed" in spread.text
 
 
+@pytest.mark.nightly
 def test_auto_gives_a_gpu_to_one_worker_and_the_other_tests_to_all(project, monkeypatch):
     monkeypatch.delenv("KERNELGATE_CORES", raising=False)
     project.write(
@@ -206,6 +207,7 @@ def test_a_worker_lets_go_of_earlier_kernels(project, monkeypatch):
 
 
 class TestHosts:
+    @pytest.mark.nightly
     def test_checkouts_at_other_paths_give_one_receipt_that_verifies_here(self, project, gateway, tmp_path):
         project.write("include/unused.h", "")
         project.write("sum.cl", '#include "unused.h"\n' + SUM)

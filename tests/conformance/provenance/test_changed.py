@@ -117,6 +117,7 @@ def test_a_pytorch_kernel_is_reached_unless_it_names_its_sources(checkout):
     assert reached(checkout, "HEAD") == {"unknown"}
 
 
+@pytest.mark.nightly
 def test_a_change_that_reaches_no_kernel_exits_0_and_is_no_evidence(checkout):
     project = Project(checkout.path)
     declare(checkout, "one")

@@ -172,6 +172,7 @@ def test_an_installed_package_must_be_of_the_same_release(tmp_path, monkeypatch,
     assert (Versions(tmp_path).change("fastsum", ran) is None) == is_fresh
 
 
+@pytest.mark.nightly
 def test_what_any_rank_of_a_collective_reads_is_pinned(project):
     pytest.importorskip("torch")
     project.write("rank1.txt", "")

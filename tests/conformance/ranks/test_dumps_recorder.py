@@ -34,6 +34,7 @@ def calls(path):
 
 
 @pytest.mark.slow
+@pytest.mark.nightly
 def test_recorded_programs_keep_the_rules(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     example = start_ranks(tmp_path)

@@ -33,6 +33,7 @@ def reseal(name, change, target=None):
 
 
 @pytest.mark.slow
+@pytest.mark.nightly
 def test_the_shards_hold_each_test_once_and_join_and_replay(checkout):
     project = Project(checkout.path)
     project.write("test_plain.py", "import pytest\n@pytest.mark.gate5\ndef test_plain(): pass")

@@ -84,6 +84,7 @@ def test_a_machine_may_declare_its_own_contract_beside_a_committed_receipt(check
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+@pytest.mark.nightly
 def test_the_policy_follows_a_renamed_folder_with_a_library_and_a_waived_kernel(checkout):
     def settings(folder, waived):
         paths = f'paths = ["{folder}"]\nexclude = ["{folder}/drafts"]\n'

@@ -28,7 +28,7 @@ def {name}({takes}):
     ],
 )
 def test_a_launcher_fills_or_returns_its_outputs(project, launch, takes, more):
-    kernel = project.declare(softmax(launch, takes, more))
+    kernel = project.declare(softmax(launch, takes, f'dims={{"rows": kg.dim(step=40)}}, {more}'))
     assert [project.check(kernel, gate, "cpu")["outcome"] for gate in range(1, 6)] == ["pass"] * 4 + ["n/a"]
 
 
@@ -68,6 +68,7 @@ def test_the_receipt_has_each_kernels_own_switches_and_says_what_is_not_pinned(p
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+@pytest.mark.nightly
 def test_a_backend_that_pytorch_has_no_device_for_is_an_error(project):
     project.contract(softmax())
     run = project.pytest("--backend=cuda")

@@ -190,6 +190,7 @@ class TestSwitches:
             patched = switches.changed_since_import().keys() - before
         assert patched == {"functional.gelu", "torch.Tensor.softmax", "aten/_standard_gamma/XPU"}
 
+    @pytest.mark.nightly
     def test_a_verdict_is_that_of_the_kernel_alone(self, project):
         """Each launcher is right only under the switches that it would have alone."""
 

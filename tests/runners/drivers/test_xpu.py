@@ -47,6 +47,7 @@ def as_spirv(project, text):
     return (project.path / "module.spv").read_bytes()
 
 
+@pytest.mark.nightly
 def test_spirv_sub_groups_and_f16_run_on_intels_cpu_runtime(project):
     runtime = intel_opencl_site().parents[1] / "libintelocl.so"
     as_spirv(project, HALF_SUM.replace("TOTAL", "float"))

@@ -210,6 +210,7 @@ def test_kernels_that_nothing_launches_are_listed(kernels):
     assert gate5(kernels["plain"], "sm_90")[0].figures["unlaunched"] == {"sum.cu": ["bounded", "sum<1>"]}
 
 
+@pytest.mark.nightly
 def test_host_code_that_exits_for_want_of_an_answer_is_not_run(folder):
     run = folder.pytest("contract_kernel.py::asks_4::gate5-cuda", "contract_kernel.py::plain::gate5-cuda")
     assert run.outcomes == {"asks_4::gate5-cuda": "not run", "plain::gate5-cuda": "pass"}, run.text

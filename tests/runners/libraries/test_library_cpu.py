@@ -209,6 +209,7 @@ def test_a_new_build_is_compared_with_the_one_that_it_replaces(project):
     assert [summary(run, name)[:2] for name in ("same", "other")] == [("pass", []), ("fail", ["differs"])]
 
 
+@pytest.mark.nightly
 def test_a_library_gets_its_own_copy_of_one_that_python_has_loaded(project):
     build(project, "other.so", "", "-Wl,-soname,libown.so")
     build(project, "libown.so", row_sum_source(name="helper"), "-Wl,-soname,libown.so")
@@ -221,6 +222,7 @@ def test_a_library_gets_its_own_copy_of_one_that_python_has_loaded(project):
     assert list(run.outcomes.values()) == ["pass", "fail"], run.text
 
 
+@pytest.mark.nightly
 def test_a_missing_dependency_is_not_borrowed_from_another_kernel(project):
     (project.path / "deps").mkdir()
     build(project, "deps/libhelper.so", row_sum_source(name="helper"), "-Wl,-soname,libhelper.so")

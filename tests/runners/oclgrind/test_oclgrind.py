@@ -67,6 +67,7 @@ def test_a_race_before_the_time_runs_out_still_counts(project):
     assert simulate(project, local_memory.with_body(body), seconds=0.1).fault.reason == "race"
 
 
+@pytest.mark.nightly
 def test_the_process_starts_again_after_its_death_and_without_the_users_settings(project, monkeypatch):
     simulator._server()._process.kill()
     assert simulate(project, local_memory.source("same_value_written")).cannot_run
