@@ -4,6 +4,7 @@ Run it as `pytest benchmarks/real/check_torch.py`. Liger's references are PyTorc
 """
 
 import functools
+import os
 
 import pytest
 import torch
@@ -102,6 +103,7 @@ def test_hgrn():
     kg.check(hgrn.chunk_hgrn, naive.naive_recurrent_hgrn, x, g, domain={"g": (-20, 0)})
 
 
+@pytest.mark.skipif("TRITON_DIR" not in os.environ, reason="set TRITON_DIR to a checkout of Triton")
 @pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 @pytest.mark.parametrize("has_gradient", [False, True], ids=["forward", "backward"])
 def test_tutorial_attention(has_gradient, causal):
