@@ -70,6 +70,14 @@ class FormulaOp(Op):
             return evaluate()
         return offloaded(lambda site: evaluate(site=site), around)
 
+    def sets_at_once(self, shape: Shape) -> int:
+        return 1
+
+    def expect_each(
+        self, sets: Sequence[Mapping[str, Array]], shape: Shape, error_bounds: ErrorBounds
+    ) -> list[dict[str, Expected]]:
+        return [self.expect(values, shape, error_bounds) for values in sets]
+
     @cached_property
     def with_cuts(self) -> Op:
         """The op with its matrix products' operands cut, as far as its options allow. Only intervals use it."""

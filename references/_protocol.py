@@ -146,6 +146,14 @@ class Reference(Protocol):
     ) -> dict[str, Expected]:
         """Return the intervals of each output. Sums use `accum`, unless another `accumulator` is given."""
 
+    def sets_at_once(self, shape: Shape) -> int:
+        """Return how many sets of values `expect_each` takes in little more time than one. Safe: 1."""
+
+    def expect_each(
+        self, sets: Sequence[Mapping[str, Array]], shape: Shape, error_bounds: ErrorBounds
+    ) -> list[dict[str, Expected]]:
+        """Return what `expect` does for each set. It is called only with 2 to `sets_at_once` of them."""
+
     def declared_bits(self, output: str) -> int:
         """Return the fewest bits that the declaration lets any step behind a floating-point output keep."""
 

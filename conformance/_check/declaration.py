@@ -11,6 +11,7 @@ import torch
 from kernelgate._check import dimensions
 from kernelgate._check.example import Example, Tensors
 from kernelgate._check.launcher import changed_name, launcher_for
+from kernelgate._collector import collector_paused
 from kernelgate._declare import api, arguments
 from kernelgate._declare.kernel import Kernel
 from kernelgate._declare.options import Dim
@@ -31,6 +32,7 @@ _OWN_OPTIONS = ("name", "dims", "domain", "overwritten", "accum")
 _BACKENDS = {"cpu": "cpu", "cuda": "hip" if torch.version.hip else "cuda", "xpu": "xpu", "mps": "metal"}
 
 
+@collector_paused()
 def declare(
     site: Site,
     kernel: Callable[..., Any],

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelgate._cli import limits_output
-from kernelgate._cli.collector import collector_paused
+from kernelgate._collector import collector_paused
 from kernelgate._project.chips import find_chip, known_chips, served_chips
 from kernelgate._project.settings import InputError, find_project
 from kernelgate.receipts._progress import Progress, Status

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from kernelgate._cli.collector import collector_paused
 from kernelgate._cli.receipt_io import print_lines, read_receipt
+from kernelgate._collector import collector_paused
 from kernelgate._project.policy import Policy, policy_at, policy_in_tree, read_signers
 from kernelgate._project.requirements import Requirement, on_named_targets, requirements_in, say_gates
 from kernelgate._project.settings import InputError, Project, find_project

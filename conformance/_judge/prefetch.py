@@ -5,6 +5,7 @@ Nothing ever waits for the pool. What is not back in time is computed here, with
 
 import contextlib
 import functools
+import itertools
 import pickle
 import time
 from collections.abc import Generator, Hashable, Iterator, Mapping, Sequence
@@ -66,9 +67,21 @@ class _Job:
         return index
 
     def compute_here(self, index: int) -> None:
+        """Compute a spec's input set, and any later ones that the reference can take along."""
         if index in self.pending:
             self.pending.pop(index).cancel()
-        self.done[index] = evaluate(self._kernel, self._specs[index], self._seed, self._error_bounds)
+        op, shape, bounds = self._kernel.op, self._specs[index].shape, self._error_bounds
+        free = (at for at in range(index + 1, len(self._specs)) if at not in self.done and at not in self.pending)
+        others = list(
+            itertools.islice((at for at in free if self._specs[at].shape == shape), op.sets_at_once(shape) - 1)
+        )
+        if not others:
+            self.done[index] = evaluate(self._kernel, self._specs[index], self._seed, bounds)
+            return
+        sets = {at: self._specs[at].generate(self._kernel, self._seed) for at in (index, *others)}
+        intervals = op.expect_each([each.values for each in sets.values()], shape, bounds)
+        for (at, each), expected in zip(sets.items(), intervals, strict=True):
+            self.done[at] = EvaluatedInputSet(op, shape, each.values, each.labels, expected, bounds)
 
     def submit(self, pool: Executor, index: int) -> None:
         spec = self._specs[index]

@@ -67,7 +67,7 @@ class _Server:
         """Trace the reference again, since each new shape is traced with whatever the solution has done to PyTorch."""
         assert isinstance(kernel.op, TorchOp)
         try:
-            return replace(kernel.op).digest != self._settings.digest
+            return replace(kernel.op, traces={}).digest != self._settings.digest
         except DeclarationError:
             return True
 

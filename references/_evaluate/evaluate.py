@@ -73,19 +73,21 @@ class Evaluation(Generic[Value]):
 
     def value(self, node: Node, window: Window) -> Value:
         """Return a node's value within a window."""
+        if self._has(node, window):
+            return self._latest[node][1]
         # A scan is deeper than Python recurses, so a node's arguments are computed before it asks for them.
         pending = [node]
-        while pending:
-            top = pending[-1]
-            if self._has(top, window):
-                pending.pop()
-            elif missing := [arg for arg in self._needs(top) if not self._has(arg, window)]:
-                pending += reversed(missing)
-            else:
-                with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"):
+            while pending:
+                top = pending[-1]
+                if self._has(top, window):
+                    pending.pop()
+                elif missing := [arg for arg in self._needs(top) if not self._has(arg, window)]:
+                    pending += reversed(missing)
+                else:
                     self._latest[top] = (_spans(top, window), self._compute(top, window))
-                if not window:
-                    self._release(top)
+                    if not window:
+                        self._release(top)
         return self._latest[node][1]
 
     def step(self, node: Node, args: Mapping[Node, Value], move: Move | None = None) -> Value:

@@ -19,7 +19,7 @@ from kernelgate.references._intervals.accumulator import Accumulator
 from kernelgate.references._intervals.error_bounds import JUDGED_MAGNITUDE, ErrorBounds, U
 from kernelgate.references._intervals.interval import Interval, any_along, unjudged
 from kernelgate.references._intervals.matrices import count_both
-from kernelgate.references._intervals.terms import NEGATIVE, POSITIVE, ZERO, Atom, Expression, Form, Terms
+from kernelgate.references._intervals.terms import NEGATIVE, POSITIVE, ZERO, Atom, Expression, Form, Terms, in_full
 
 _NOT_EXACT = np.zeros(())
 # Far past what is judged. Sizes grow no further, so that float64 holds their products.
@@ -89,10 +89,10 @@ def total(x: Terms, interval: Interval, axis: int, accumulator: Accumulator, div
         interval=unjudged(size > accumulator.ceiling, interval),
         size=size / divisor,
         pending=additions * compounding,
-        reach=_in_full(x, x.reach).sum(axis, keepdims=True),
+        reach=in_full(x, x.reach).sum(axis, keepdims=True),
         quantum=_NOT_EXACT,
-        signs=np.bitwise_or.reduce(_in_full(x, x.signs), axis, keepdims=True),
-        from_nan=any_along(_in_full(x, x.from_nan), axis),
+        signs=np.bitwise_or.reduce(in_full(x, x.signs), axis, keepdims=True),
+        from_nan=any_along(in_full(x, x.from_nan), axis),
         form=x.form | Form.SUM | Form.REDUCTION,
     )
 
@@ -105,10 +105,10 @@ def cumsum(x: Terms, interval: Interval, axis: int, accumulator: Accumulator) ->
         interval=unjudged(size > accumulator.ceiling, interval),
         size=size,
         pending=np.maximum(additions - accumulator.roundoff, 0.0) if accumulator.is_fp32 else additions,
-        reach=np.cumsum(_in_full(x, x.reach), axis),
+        reach=np.cumsum(in_full(x, x.reach), axis),
         quantum=_NOT_EXACT,
-        signs=np.bitwise_or.accumulate(_in_full(x, x.signs), axis),
-        from_nan=np.logical_or.accumulate(_in_full(x, x.from_nan), axis),
+        signs=np.bitwise_or.accumulate(in_full(x, x.signs), axis),
+        from_nan=np.logical_or.accumulate(in_full(x, x.from_nan), axis),
         form=x.form | Form.SUM | Form.REDUCTION,
     )
 
@@ -124,11 +124,11 @@ def dot(
     for side, other in ((left, right), (right, left)):
         if Form.SUM in side.form:
             size = size + contract(side.size - _magnitude(side), _magnitude(other), axis)
-    reach = contract(_in_full(left, left.reach), _in_full(right, right.reach), axis)
+    reach = contract(in_full(left, left.reach), in_full(right, right.reach), axis)
     may_overflow = size > accumulator.ceiling
     if not (isinstance(left, Atom) and isinstance(right, Atom)):
         may_overflow = may_overflow | (reach > JUDGED_MAGNITUDE)
-    signs = (np.bitwise_or.reduce(_in_full(side, side.signs), axis, keepdims=True) for side in (left, right))
+    signs = (np.bitwise_or.reduce(in_full(side, side.signs), axis, keepdims=True) for side in (left, right))
     return Expression(
         interval=unjudged(may_overflow, interval),
         size=np.minimum(size, _MOST_SIZE),
@@ -137,7 +137,7 @@ def dot(
         reach=np.minimum(reach, _MOST_SIZE),
         quantum=_NOT_EXACT,
         signs=_product_signs(*signs),
-        from_nan=any_along(_in_full(left, left.from_nan), axis) | any_along(_in_full(right, right.from_nan), axis),
+        from_nan=any_along(in_full(left, left.from_nan), axis) | any_along(in_full(right, right.from_nan), axis),
         form=_product_form([left, right]) | Form.SUM | Form.REDUCTION,
     )
 
@@ -198,8 +198,3 @@ def _product_signs(a: Array, b: Array) -> Array:
 def _product_form(factors: Sequence[Terms]) -> Form:
     form = functools.reduce(operator.or_, (factor.form for factor in factors), Form.PRODUCT)
     return form | Form.NESTED if Form.SUM in form else form
-
-
-def _in_full(value: Terms, array: Array) -> Array:
-    """Broadcast one of a value's arrays to its shape."""
-    return np.broadcast_to(array, value.interval.low.shape)

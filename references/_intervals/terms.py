@@ -107,15 +107,19 @@ def finite_size(interval: Interval) -> Array:
     return np.where(np.isfinite(interval.max_abs), interval.max_abs, nearest)
 
 
+def in_full(value: Terms, array: Array) -> Array:
+    """Broadcast one of a value's arrays to its shape."""
+    shape = value.interval.low.shape
+    return array if array.shape == shape else np.broadcast_to(array, shape)
+
+
 def rearrange(value: Terms, move: Callable[[Array], Array]) -> Terms:
     """Move the elements of a value, as `move` does those of an array."""
     interval = elementwise.rearrange(value.interval, move)
     if isinstance(value, Atom):
         return Atom(interval)
     arrays = {name: getattr(value, name) for name in _ARRAYS}
-    moved: dict[str, Any] = {
-        name: move(np.broadcast_to(each, value.interval.low.shape)) for name, each in arrays.items() if each.ndim
-    }
+    moved: dict[str, Any] = {name: move(in_full(value, each)) for name, each in arrays.items() if each.ndim}
     return replace(value, interval=interval, **moved)
 
 
@@ -125,10 +129,7 @@ def concatenate(*arguments: Any) -> Terms:
     interval = elementwise.concatenate(*(part.interval for part in parts), axis)
     if all(isinstance(part, Atom) for part in parts):
         return Atom(interval)
-    arrays = {
-        name: np.concatenate([np.broadcast_to(getattr(part, name), part.interval.low.shape) for part in parts], axis)
-        for name in _ARRAYS
-    }
+    arrays = {name: np.concatenate([in_full(part, getattr(part, name)) for part in parts], axis) for name in _ARRAYS}
     return Expression(interval, form=functools.reduce(operator.or_, (part.form for part in parts)), **arrays)
 
 

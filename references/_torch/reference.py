@@ -4,9 +4,10 @@ import functools
 import hashlib
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from operator import methodcaller
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
@@ -37,7 +38,7 @@ from kernelgate.references._protocol import (
     RoundingVariant,
     Shape,
 )
-from kernelgate.references._torch import scans, structure
+from kernelgate.references._torch import scans, stacking, structure
 from kernelgate.references._torch.blocks import in_blocks, plan_for
 from kernelgate.references._torch.dependence import Mixing, inputs_beneath
 from kernelgate.references._torch.gradients import gradient_name, scaled_late, with_gradients
@@ -78,6 +79,9 @@ class TorchOp:
     forward: "TorchOp | None" = None
     #: The first served shape, at which it is analysed and hashed.
     base: Shape = field(default_factory=dict)
+
+    #: The latest traces, which it shares with the ops that are made from it.
+    traces: dict[Hashable, Graph | str] = field(default_factory=dict)
 
     rounds: ClassVar[tuple[str, ...]] = ()
     may_round: ClassVar[tuple[str, ...]] = ()
@@ -218,6 +222,31 @@ class TorchOp:
             name: (*(spans.get(dim, slice(None)) for dim in each.dims), ...) for name, each in self.operands.items()
         }
 
+    def sets_at_once(self, shape: Shape) -> int:
+        if self.steps < stacking.LEAST_STEPS or self._gradient_of_loss or self.work(shape) > _MOST_WORK:
+            return 1
+        return stacking.most_sets(self._graph(shape))
+
+    def expect_each(
+        self, sets: Sequence[Mapping[str, Array]], shape: Shape, error_bounds: ErrorBounds
+    ) -> list[dict[str, Expected]]:
+        bounds = error_bounds.with_fast_math() if self.options.fast_math else error_bounds
+        graph = self._graph(shape)
+        stack = self._stacked(graph, len(sets))
+        values = {
+            name: np.stack([each[name] for each in sets]).reshape(operand.extents({}))
+            for name, operand in stack.inputs.items()
+        }
+        together = expect(stack, values, {}, bounds, None, partial(TracedEvaluation, is_scan=self._structure.is_scan))
+        by_set = {
+            name: each.select(methodcaller("reshape", len(sets), *graph.outputs[name].extents({})))
+            for name, each in together.items()
+        }
+        return [
+            self._with_leaks(graph, own, bounds, {name: each[at, ...] for name, each in by_set.items()})
+            for at, own in enumerate(sets)
+        ]
+
     def _parts(
         self, values: Mapping[str, Array], shape: Shape, share: float
     ) -> Iterator[tuple[Graph, dict[str, tuple[Any, ...]], dict[str, Array]]]:
@@ -263,6 +292,11 @@ class TorchOp:
                 if self.outputs[name].dims[: scale.ndim] == incoming.dims != self.outputs[name].dims:
                     by_row = scale.reshape(scale.shape + (1,) * (expected[name].low.ndim - scale.ndim))
                     expected[name] = scaled_late(expected[name], for_one[name], by_row)
+        return self._with_leaks(graph, values, bounds, expected)
+
+    def _with_leaks(
+        self, graph: Graph, values: Mapping[str, Array], bounds: ErrorBounds, expected: dict[str, Expected]
+    ) -> dict[str, Expected]:
         if not bounds.regrouped or not scans.not_finite(graph, values):
             return expected
         return {
@@ -467,34 +501,50 @@ class TorchOp:
             raise DeclarationError(graph)
         return graph
 
+    def _traced(self, sizes: tuple[int, ...]) -> Graph | str:
+        """Return the graph at the sizes of the inputs' dimensions, or say why there is none."""
+        try:
+            whole = self._with_incoming(dict(zip(self._input_dims, sizes, strict=True)))
+        except DeclarationError as error:
+            return str(error)
+        operands = tuple((name, each.extents(whole), each.format.name) for name, each in self.inputs.items())
+        # The other options leave the steps as they are, so a search for a declaration traces little.
+        key = (self.function, operands, self.name, self.dtype.name, self.options.matmul, self.options.flush_subnormals)
+        self.traces[key] = traced = self.traces.pop(key, None) or self._trace(whole)
+        if len(self.traces) > _MOST_GRAPHS:
+            del self.traces[next(iter(self.traces))]
+        return traced if isinstance(traced, str) else self._as_declared(traced)
+
     @cached_property
-    def _traced(self) -> Callable[[tuple[int, ...]], Graph | str]:
-        """Gives the graph at the sizes of the inputs' dimensions, or says why there is none."""
+    def _stacked(self) -> Callable[[Graph, int], Graph]:
+        return functools.lru_cache(2)(stacking.stacked)
+
+    @cached_property
+    def _as_declared(self) -> Callable[[Graph], Graph]:
+        """Gives a trace this op's options, and the types of its outputs."""
 
         @functools.lru_cache(_MOST_GRAPHS)
-        def traced(sizes: tuple[int, ...]) -> Graph | str:
-            shape = dict(zip(self._input_dims, sizes, strict=True))
-            try:
-                whole = self._with_incoming(shape)
-                inputs = {
-                    name: SizedOperand.of(name, each.extents(whole), each.format) for name, each in self.inputs.items()
-                }
-                with np.errstate(all="ignore"):
-                    graph = trace(self.function, inputs, self.dtype, self.accum, self.options)
-            except UntraceableError as error:
-                return " ".join([f"the reference {self.name}", *getattr(error, "__notes__", ()), str(error)])
-            except DeclarationError as error:
-                return str(error)
-            except Exception as error:
-                cause = str(error).partition("\n")[0][:_MOST_MESSAGE]
-                return f"the reference {self.name} raises {type(error).__name__}: {cause}"
+        def as_declared(graph: Graph) -> Graph:
             outputs = {
                 name: replace(each, format=self.output_formats.get(name, each.format))
                 for name, each in graph.outputs.items()
             }
-            return replace(graph, outputs=outputs)
+            return replace(graph, outputs=outputs, accum=self.accum, options=self.options)
 
-        return traced
+        return as_declared
+
+    def _trace(self, shape: Shape) -> Graph | str:
+        inputs = {name: SizedOperand.of(name, each.extents(shape), each.format) for name, each in self.inputs.items()}
+        try:
+            with np.errstate(all="ignore"):
+                return trace(self.function, inputs, self.dtype, self.accum, self.options)
+        except UntraceableError as error:
+            return " ".join([f"the reference {self.name}", *getattr(error, "__notes__", ()), str(error)])
+        except DeclarationError as error:
+            return str(error)
+        except Exception as error:
+            cause = str(error).partition("\n")[0][:_MOST_MESSAGE]
+            return f"the reference {self.name} raises {type(error).__name__}: {cause}"
 
 
 def _require_unused(names: Iterable[str], inputs: Mapping[str, Operand]) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 
 from kernelgate.references._arrays.array import strided
 from kernelgate.references._formats import Array, Format
+from kernelgate.references._formula.graph import Move
 from kernelgate.references._torch.values import Sizes, Value, concatenate, f, padded
 
 
@@ -88,6 +89,11 @@ class Storage:
             return in_order.permute(np.argsort(layout.order).tolist())
         repeats = any(stride == 0 and size > 1 for size, stride in zip(layout.shape, layout.strides, strict=True))
         return self._flat.moved(_strided, layout.shape, layout, repeats=repeats)
+
+
+def layout_of(move: Move) -> Layout | None:
+    """Return the layout, if a move takes a view of a storage."""
+    return move.arguments[0] if move.function is _strided else None
 
 
 def _strided(flat: Array, layout: Layout) -> Array:

@@ -27,13 +27,19 @@ _ROUNDINGS = {torch.float16: F16, torch.bfloat16: BF16}
 # They say where and how a result is stored, which its traced tensor shows.
 _STORAGE_OPTIONS = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "requires_grad"}
 _PASS_IN, _NO_DROPOUT = "pass them in", "turn dropout off, as with eval() or p=0"
+_DEVICE = torch.ops.prim.device.default
 _CASTS = ("_to_copy", "convert_element_type")
+_PLAIN = (int, float, bool, type(None))
 _PUTS = ("index_put", "_index_put_impl", "_unsafe_index_put")
 _NOT_THE_USERS = (str(Path(torch.__file__).parent), str(Path(__file__).parent), contextlib.__file__)
 
 
 class Tracer(TorchDispatchMode):  # type: ignore[misc]
     """Builds a node for each ATen op that runs within `tracing`."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing is compiled within `tracing`, so each op need not turn Dynamo off.
 
     def __init__(self, notes: Notes) -> None:
         super().__init__()
@@ -74,9 +80,9 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
     def __torch_dispatch__(
         self, op: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        kwargs = dict(kwargs or {})
-        if op is torch.ops.prim.device.default:
+        if op is _DEVICE:
             return args[0].fake_device
+        kwargs = dict(kwargs or {})
         if op.namespace == "prim":
             return op(*args, **kwargs)
         if kwargs.get("device") is not None:
@@ -202,6 +208,8 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
 
     def _traced(self, argument: Any) -> Any:
         """Turn a tensor that the function brought along, such as a table, into a traced one that holds its numbers."""
+        if type(argument) in _PLAIN:
+            return argument
         if isinstance(argument, FakeTensor) and argument.fake_mode is not self._placeholders.mode:
             raise UntraceableError("keeps a tensor from one call to the next; make it once outside, or pass it in")
         if not isinstance(argument, torch.Tensor) or isinstance(argument, FakeTensor):

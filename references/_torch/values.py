@@ -4,6 +4,7 @@ A formula's axes have names that hold for the whole op. A tensor's have only pos
 array here has `RANK` axes, named for their positions, of which a tensor takes the last few.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -38,6 +39,11 @@ def padded(shape: Sequence[int]) -> Sizes:
 
 
 def dims_of(shape: Sequence[int]) -> frozenset[str]:
+    return _dims_of(tuple(shape))
+
+
+@functools.lru_cache(1024)
+def _dims_of(shape: Sizes) -> frozenset[str]:
     return frozenset(name for name, size in zip(AXES, padded(shape), strict=True) if size != 1)
 
 

@@ -43,7 +43,7 @@ LAYERS = {
     ],
     "receipts": ["_text", "_format", "_compare", "_render", "_progress", "__init__"],
     "conformance": [
-        "_catalog",
+        "_catalog _collector",
         "_project",
         "_declare",
         "_inputs",

@@ -9,11 +9,12 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import torch
-from torch.utils import _device, _python_dispatch
+from torch.utils import _config_module, _device, _python_dispatch
 from torch.utils._config_module import ConfigModule
 
 from kernelgate.runners._drivers.torch.process import environment
@@ -21,6 +22,7 @@ from kernelgate.runners._drivers.torch.process import environment
 Values = dict[str, Any]
 
 _C: Any = torch._C
+_UNSET = getattr(_config_module, "_UNSET_SENTINEL", object())
 _FLUSH, _INFERENCE, _ENVIRONMENT = "flush_denormal", "inference_mode", "environment"
 # These have a getter and a setter too, but are a call's own business, or cannot be set twice.
 _NOT_SWITCHES = re.compile(r"thread_name|tracing_state|graph_exec_group|num_interop_threads|autocast_(?!cache).*")
@@ -238,13 +240,19 @@ def _config_default(module: Any, key: str) -> Any:
     return next((value for value in from_environment if isinstance(value, bool | str)), entry.default)
 
 
+def _may_be_set(entry: Any) -> bool:
+    """Rule out most of the thousand settings without reading them. PyTorch 2.5 does not tell."""
+    override = getattr(entry, "user_override", None)
+    return (override.get() if isinstance(override, ContextVar) else override) is not _UNSET
+
+
 def _read_configs() -> Values:
     """Return the settings that differ from their defaults, by their full names."""
     changed = {}
     with warnings.catch_warnings(action="ignore"):
         for name, module in _configs():
             for key, entry in module._config.items():
-                if not (getattr(entry, "alias", None) or getattr(entry, "hide", False)):
+                if _may_be_set(entry) and not (getattr(entry, "alias", None) or getattr(entry, "hide", False)):
                     value = getattr(module, key)
                     if value != _config_default(module, key):
                         changed[f"{name}.{key}"] = _own_copy(value)
@@ -338,10 +346,10 @@ class Switches:
     def applied(self) -> Iterator[None]:
         """Set the switches, and afterwards keep what the block made of them and put the former ones back."""
         self._take_configs()
-        outer = _read()
         # Inference mode has no setter. Leaving this guard also ends one that the block left entered.
         with _C._InferenceMode(self._values[_INFERENCE]):
-            if _read() != self._values:
+            # The guard itself puts back what it has changed.
+            if (outer := _read()) != self._values:
                 _write(self._values)
             try:
                 yield

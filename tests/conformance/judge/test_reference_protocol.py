@@ -63,6 +63,12 @@ class RowSum:
         self.inputs, self.outputs = {"x": Operand("x", ("rows", "n"), F32)}, {"y": Operand("y", ("rows",), F32)}
         self.integers, self.reduced_dims = {}, {"x": ("n",)}
 
+    def sets_at_once(self, shape):
+        return 3
+
+    def expect_each(self, sets, shape, error_bounds):
+        return [self.expect(values, shape, error_bounds) for values in sets]
+
     def expect(self, values, shape, error_bounds, accumulator=None):
         with np.errstate(invalid="ignore"):
             middle, magnitude = values["x"].sum(1), np.abs(values["x"]).sum(1)

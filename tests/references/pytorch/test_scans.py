@@ -4,6 +4,7 @@ import functools
 import math
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
@@ -131,3 +132,39 @@ def test_matmul_covers_the_products_that_only_the_chunked_form_has():
 
 def test_the_gates_learn_which_inputs_make_the_decays():
     assert scan_op().decay_inputs == {"g"}
+
+
+def mixed_loop(x, w):
+    """It has weights that each set has its own of, a table that all share, and a gather."""
+    h, y = torch.zeros_like(x[0]), []
+    for row in x:
+        h = h @ w * torch.tensor([0.5, 0.25, 1.0]) + row
+        y.append(h.gather(0, row.argmax(0, keepdim=True)) + h.flip(0))
+    return torch.stack([torch.ones(3), *y])
+
+
+@pytest.mark.parametrize("bounds", [STRICT, REGROUPED], ids=["as written", "regrouped"])
+@pytest.mark.parametrize(
+    "make",
+    [scan_op, lambda: ref.from_torch(mixed_loop, dtype="bf16", x="t n", w="n m").at([{"t": 20, "n": 3, "m": 3}])],
+)
+def test_sets_that_are_evaluated_together_get_their_own_intervals(make, bounds):
+    op, rng = make(), np.random.default_rng(0)
+    shape = op.nearest_fit(op.base)
+    sets = [
+        {name: each.format.round(rng.uniform(-size, 0, each.extents(shape))) for name, each in op.inputs.items()}
+        for size in (0, 1, 30)
+    ]
+    sets[1]["x"][5, 2] = np.nan
+    assert op.sets_at_once(shape) >= len(sets)
+    for values, together in zip(sets, op.expect_each(sets, shape, bounds), strict=True):
+        for own, alone in zip(together["y"]._arrays, op.expect(values, shape, bounds)["y"]._arrays, strict=True):
+            np.testing.assert_allclose(own, alone, rtol=1e-7, strict=True)
+
+
+def test_a_changed_declaration_traces_again_only_if_it_changes_the_steps():
+    calls = []
+    op = ref.from_torch(lambda x: calls.append(x) or x @ x.T, dtype="f32", x="m n").at([{"m": 2, "n": 2}])
+    before = len(calls)
+    assert (op.redeclared(output_bits=9).declared_bits("y"), len(calls)) == (9, before)
+    assert op.redeclared(matmul="bf16").digest != op.digest

@@ -1,4 +1,4 @@
-"""Pause Python's garbage collector during a command."""
+"""Pause Python's garbage collector while much is built."""
 
 import contextlib
 import gc
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 def collector_paused() -> Iterator[None]:
     """Turn the cycle collector off while the block runs.
 
-    A large library or receipt is millions of objects with no cycle, which it would visit again and again.
+    A large library, receipt or traced loop is millions of objects, which it would visit again and again.
     """
     was_collecting = gc.isenabled()
     gc.disable()
