@@ -225,6 +225,8 @@ class TorchOp:
     def sets_at_once(self, shape: Shape) -> int:
         if self.steps < stacking.LEAST_STEPS or self._gradient_of_loss or self.work(shape) > _MOST_WORK:
             return 1
+        if is_offloaded(self.work(shape)) and not self._structure.is_scan:
+            return 1
         return stacking.most_sets(self._graph(shape))
 
     def expect_each(
