@@ -83,7 +83,9 @@ def rewritten(ptx: str, symbol: str, support: str, registers: int, *, is_by_thre
             parts += [item.head, pointer] if item.name in variables else [item.head]
             continue
         is_entry = item.name == symbol
-        editor = Editor(_through_pointers(bodies[item.name], variables), sites, is_entry=is_entry)
+        # ptxas cannot move registers between warps in a kernel with calls, so those that would get more spill.
+        body = [each for each in bodies[item.name] if not each.is_a("setmaxnreg")]
+        editor = Editor(_through_pointers(body, variables), sites, is_entry=is_entry)
         pauses.add_pauses(editor, for_lanes=is_by_thread)
         if is_entry and is_silent and target and int(target[1]) >= _HOPPER:
             pauses.add_early_trigger(editor)

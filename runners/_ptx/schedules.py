@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 VARIABLE = "kernelgate_schedule"
-TABLE_BYTES = 1160 << 10
+TABLE_BYTES = 4232 << 10
 #: The start of the table: the site of an access outside shared memory, its offset, its array's size, and the kernel.
 OVERRUN = struct.Struct("<IiII")
 _EVERY_SITE = range(1 << 31)

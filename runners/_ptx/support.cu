@@ -6,13 +6,17 @@ typedef unsigned long long u64;
 
 enum Kind { USUAL, LATE_WARPS, LATE_GROUPS, LATE_LANES, LATE_STORES, LATE_COPIES };
 
-// A store that other groups need not see yet. It has a cache line to itself, since any kind of load may read `old`.
-struct alignas(128) Store {
-    uint4 old;
-    // A hash of the launch and of the 16-byte line, above a mask of the bytes that were written.
-    u64 key;
+// Four bytes that other groups need not see yet. `writer` is its group's counter plus one, and `fences` that count.
+struct Word {
     u64 first_read_at;
-    unsigned group, fences, is_ready, is_visible;
+    unsigned writer, fences, is_ready, is_visible;
+};
+
+// Sixteen bytes of global memory, in a cache line of their own, since any kind of load may read `old`.
+struct alignas(128) Line {
+    unsigned old[4];
+    u64 key;
+    Word words[4];
 };
 
 // A bulk copy between shared memory and an address, or a tensor map of so many dimensions. `at` has the size, or the
@@ -29,7 +33,7 @@ struct Load {
     Bulk copy;
 };
 
-constexpr unsigned STORES = 1 << 13, COUNTERS = 1 << 12, LOAD_ROWS = 128, LOADS_A_ROW = 16;
+constexpr unsigned LINES = 1 << 15, COUNTERS = 1 << 12, LOAD_ROWS = 128, LOADS_A_ROW = 16;
 
 // It is zero at the start of each call of the launcher.
 struct Table {
@@ -37,9 +41,9 @@ struct Table {
     uint4 overrun;
     unsigned fences[COUNTERS], calls[COUNTERS];
     Load loads[LOAD_ROWS][LOADS_A_ROW];
-    Store stores[STORES];
+    Line lines[LINES];
 };
-static_assert(sizeof(Table) <= 1160 << 10, "TABLE_BYTES");
+static_assert(sizeof(Table) <= 4232 << 10, "TABLE_BYTES");
 
 struct Schedule {
     Table* table;
@@ -67,6 +71,10 @@ constexpr int AS_LANE = 1 << 31;
 
 INLINE bool is_sampled() { return group() < SAMPLED_GROUPS || groups_behind() < SAMPLED_GROUPS; }
 
+INLINE volatile unsigned& calls_of_warp() {
+    return S.table->calls[((mixed(group()) >> 32) + thread() / 32) % COUNTERS];
+}
+
 INLINE void spin(unsigned cycles) {
     for (const unsigned start = clock(); (unsigned)clock() - start < cycles;) {}
 }
@@ -86,10 +94,9 @@ CALLED int kernelgate_turn() {
 CALLED int kernelgate_turn_in_function() {
     const int turn = kernelgate_turn();
     if (!turn) return 0;
-    volatile unsigned& calls = S.table->calls[((mixed(group()) >> 32) + thread() / 32) % COUNTERS];
-    const unsigned pauses = 8 * calls;
+    const unsigned pauses = 8 * calls_of_warp();
     if (pauses >= MOST_PAUSES) return 0;
-    calls = pauses / 8 + 1;
+    calls_of_warp() = pauses / 8 + 1;
     return turn + (pauses << 8);
 }
 
@@ -118,11 +125,10 @@ CALLED int kernelgate_pause_for_dependents(int has_paused, unsigned site) {
 constexpr u64 NANOSECONDS_UNSEEN = 20000;
 
 INLINE unsigned group_counter() { return (mixed(group()) >> 32) % COUNTERS; }
-INLINE u64 key_of(u64 address, unsigned nbytes) {
-    return (mixed(address / 16) & ~0xffffull) | (((1u << min(nbytes, 16u)) - 1) << address % 16 & 0xffff);
-}
-INLINE Store* slot_of(u64 key) { return S.table->stores + (key >> 40) % STORES; }
-INLINE bool overlap(u64 key, u64 other) { return (key ^ other) >> 16 == 0 && (key & other & 0xffff); }
+INLINE u64 key_of_line(u64 address) { return mixed(address / 16) | 1; }
+INLINE Line* line_of(u64 key) { return S.table->lines + (key >> 40) % LINES; }
+INLINE unsigned end_word(u64 address, unsigned nbytes) { return min(4u, ((unsigned)address % 16 + nbytes + 3) / 4); }
+INLINE unsigned fences_of(unsigned counter) { return ((volatile unsigned*)S.table->fences)[counter]; }
 
 // Groups get there at different times, or a fence behind the flag would look like one before it.
 CALLED void kernelgate_before_fence(unsigned may_pause) {
@@ -131,49 +137,72 @@ CALLED void kernelgate_before_fence(unsigned may_pause) {
     __threadfence();
 }
 
-// Only the first store to a slot is ever late. A site of ~0 is an atomic, which never is.
+// Only a word's first writer in a launch is ever late. A site of ~0 is an atomic, which never is.
 CALLED void kernelgate_before_store(u64 address, unsigned nbytes, unsigned site) {
     if (!__isGlobal((void*)address)) return;
-    const u64 key = key_of(address, nbytes);
-    volatile Store* const slot = slot_of(key);
-    u64 found = slot->key;
-    if (!found) found = atomicCAS((u64*)&slot->key, 0, key);
-    if (found) {
-        if (!overlap(key, found) || slot->is_visible) return;
-        if (site != ~0u && slot->is_ready && slot->group == group_counter()) return;
-    }
-    if (found || !is_chosen(site) || site == ~0u) {
-        slot->is_visible = 1;
-    } else {
-        *(uint4*)&slot->old = __ldcv((const uint4*)(address & ~15ull));
-        slot->group = group_counter();
-        slot->fences = ((volatile unsigned*)S.table->fences)[group_counter()];
-        __threadfence();
-        slot->is_ready = 1;
+    const u64 key = key_of_line(address);
+    volatile Line* const line = line_of(key);
+    u64 found = line->key;
+    if (!found) found = atomicCAS((u64*)&line->key, 0, key);
+    if (found && found != key) return;
+    const unsigned own = group_counter() + 1;
+    bool is_late = false;
+#pragma unroll 1
+    for (unsigned index = address % 16 / 4; index < end_word(address, nbytes); index++) {
+        volatile Word& word = line->words[index];
+        if (word.is_visible) continue;
+        const unsigned writer = atomicCAS((unsigned*)&word.writer, 0, own);
+        if (site == ~0u || !is_chosen(site) || (writer && writer != own)) {
+            word.is_visible = 1;
+        } else if (!writer) {
+            line->old[index] = ((volatile unsigned*)(address & ~15ull))[index];
+            word.fences = fences_of(own - 1);
+            __threadfence();
+            word.is_ready = is_late = true;
+        }
     }
     __threadfence();
+    // The first warp is mostly the one that signals, and must not get there first. A pause after a barrier cannot show
+    // that, since the next group's barriers hold it back as long.
+    if (is_late && thread() >= 32 && is_sampled() && calls_of_warp() < 8) {
+        calls_of_warp() = calls_of_warp() + 1;
+        spin(32 * CYCLES_A_RANK);
+    }
 }
 
 // Returns where to load from instead, or 0. A strong load is never torn, nor older than one before it.
 CALLED u64 kernelgate_after_load(u64 address, unsigned nbytes, unsigned is_strong) {
     if (!__isGlobal((void*)address)) return 0;
     if (is_strong) __threadfence();
-    const u64 key = key_of(address, nbytes);
-    volatile Store* const slot = slot_of(key);
-    const u64 found = slot->key;
-    if (!overlap(key, found) || !slot->is_ready) return 0;
-    __threadfence();
-    const unsigned writer = slot->group;
-    if (slot->is_visible || writer == group_counter()) return 0;
-    if (((volatile unsigned*)S.table->fences)[writer] != slot->fences) return 0;
-    if (nbytes > 16 || (is_strong && (key & ~found & 0xffff))) {
-        slot->is_visible = 1;
-        return 0;
+    const u64 key = key_of_line(address);
+    volatile Line* const line = line_of(key);
+    if (line->key != key) return 0;
+    const unsigned first = address % 16 / 4, end = end_word(address, nbytes);
+    unsigned written = 0, own = 0, late = 0;
+#pragma unroll 1
+    for (unsigned index = first; index < end; index++) {
+        volatile Word& word = line->words[index];
+        const unsigned writer = word.writer;
+        written += writer != 0, own += writer == group_counter() + 1;
+        if (!writer || !word.is_ready) continue;
+        __threadfence();
+        late |= (writer != group_counter() + 1 && !word.is_visible && fences_of(writer - 1) == word.fences) << index;
+    }
+    if (written == own) return 0;
+    if (!is_strong && !late) return 0;
+    if (__popc(late) < (nbytes + 3) / 4) {
+#pragma unroll 1
+        for (unsigned index = first; index < end; index++) {
+            if (is_strong) line->words[index].is_visible = 1;
+            else if (!(late >> index & 1)) line->old[index] = ((volatile unsigned*)(address & ~15ull))[index];
+        }
+        __threadfence();
+        if (is_strong || nbytes > 16) return 0;
     }
     u64 now;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-    const u64 first = atomicCAS((u64*)&slot->first_read_at, 0, now);
-    return first && now > first + NANOSECONDS_UNSEEN ? 0 : (u64)&slot->old + address % 16;
+    const u64 since = atomicCAS((u64*)&line->words[first].first_read_at, 0, now);
+    return since && now > since + NANOSECONDS_UNSEEN ? 0 : (u64)line->old + address % 16;
 }
 
 // ---- Copies that land late ----

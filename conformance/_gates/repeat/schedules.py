@@ -52,7 +52,8 @@ EXPLANATIONS = {
         "depends on a store that another block reads with no fence",
         "when stores reach other blocks only at a fence",
         "the late value is that {}, {}",
-        "put __threadfence() between the stores and the flag or the ticket, or make that a release at the GPU's scope",
+        "put __threadfence() before the flag or the ticket, or make that a release at the GPU's scope; the stores of "
+        "other threads need a barrier first",
     ),
     Late.COPIES: Explanation(
         "depends on an asynchronous copy that is not waited for",

@@ -132,6 +132,16 @@ def test_only_the_variables_that_a_kernel_uses_are_kept_and_shared():
     assert "atom.global.inc.u32 %r1, [%kg_variable0], 3;" in result.text
 
 
+def test_a_kernel_that_moves_registers_between_its_warps_still_assembles(tmp_path):
+    need("ptxas")
+    body = "@%p1 bra more; setmaxnreg.dec.sync.aligned.u32 24; bar.sync 1; ret; "
+    body += "more: setmaxnreg.inc.sync.aligned.u32 240; bar.sync 1;"
+    cache = tmp_path.parent / "ptx"
+    text = rewriting.rewritten(module(body).replace("sm_90", "sm_90a"), "k", support_ptx(cache), 168).text
+    assert "setmaxnreg" not in text
+    assert ptxas.assemble(text, "k", "sm_90", cache).startswith(b"\x7fELF")
+
+
 def test_two_kernels_of_one_name_are_not_told_apart():
     first, second = module("bar.sync 0;"), module("bar.sync 1;")
     assert (rewriting.module_with("k", [first, first]), rewriting.module_with("other", [first])) == (first, None)

@@ -1,4 +1,4 @@
-"""Each kernel of races.cu and cub.cu, as right_NAME and as wrong_NAME."""
+"""Each kernel of races.cu and cub.cu, as right_NAME and as wrong_NAME. They need a Hopper GPU."""
 
 import kernelgate as kg
 from kernelgate import references as ref
@@ -9,13 +9,13 @@ SHAPES = {"served": [{"rows": 4, "n": 1024}], "dims": {"n": kg.dim(tile=128, ste
 
 def pair(name, launcher, source="races.cu", versions=("right", "wrong"), **more):
     for version in versions:
-        options = [f"-DRIGHT={int(version == 'right')}"]
+        options = [f"-DRIGHT={int(version == 'right')}", "-arch=sm_90a"]
         kg.kernel(ROW_SUM, name=f"{version}_{name}", source=source, options=options, **SHAPES | more)(launcher)
 
 
 def declare(name, threads=128, parts=1, shared=0, first="", then="", **attributes):
     def launch(image, scratch, x, y, rows, n):
-        arguments = (x, y, scratch(16 * rows), scratch(4 * rows), n)
+        arguments = (x, y, scratch(1024 * rows), scratch(4 * rows), n)
         if first:
             image[first][(parts, rows), threads](*arguments)
         image[name][(parts, rows), threads, shared](*arguments, **attributes)
@@ -35,6 +35,9 @@ for each in ("ticket", "ticket_of_block_scope", "fence_behind_ticket", "ticket_b
     declare(each, parts=4, first="clear")
 for each in ("parts_with_trigger", "parts_without_trigger"):
     declare("dependent", parts=4, first=each, dependent=True)
+declare("specialised", 384)
+declare("matrix_tile_reused")
+declare("ticket_for_vectors", parts=4, first="clear")
 declare("halves_race", 256)
 declare("warp_tail", 64)
 declare("lane_broadcast", 32)

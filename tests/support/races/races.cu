@@ -114,6 +114,24 @@ KERNEL(reused_around_an_mbarrier) {
     if (T == 0) y[ROW] = sum;
 }
 
+// Instructions that a whole warp must reach, right behind accesses at which its lanes part. It sums in 16 bits.
+KERNEL(matrix_tile_reused) {
+    __shared__ __align__(16) unsigned short tile[128];
+    float sums[4] = {};
+    for (int start = 0; start < n; start += 128) {
+        tile[T] = __float_as_uint(at(x, n, start + T)) >> 16;
+        __syncthreads();
+        unsigned a, b, ones = ((volatile unsigned short*)tile)[127 - T] * 0 + 0x3f803f80;
+        asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+                     : "=r"(a), "=r"(b) : "r"(shared_address(tile + 8 * (T % 32))) : "memory");
+        asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+                     : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) : "r"(a), "r"(b), "r"(ones));
+        if (RIGHT) __syncthreads();
+    }
+    const float sum = block_sum(sums[0] + sums[2]) / 16;
+    if (T == 0) y[ROW] = sum;
+}
+
 // ---- Lanes ----
 
 KERNEL(warp_tail) {
@@ -257,6 +275,22 @@ KERNEL(ticket_in_a_variable) {
     if (atomicInc((unsigned*)tickets + ROW, PARTS - 1) == PARTS - 1) add_parts(y, parts);
 }
 
+// Each thread hands over two bytes, and the last block reads sixteen at a time.
+KERNEL(ticket_for_vectors) {
+    __shared__ bool is_last;
+    unsigned short* const halves = (unsigned short*)parts + ROW * PARTS * 128;
+    halves[PART * 128 + T] = __float_as_uint(own_sum(x, n)) >> 16;
+    if (RIGHT) __threadfence();
+    __syncthreads();
+    if (T == 0) is_last = atomicAdd(counts + ROW, 1) == PARTS - 1;
+    __syncthreads();
+    if (!is_last) return;
+    const uint4 words = T < PARTS * 16 ? __ldcg((const uint4*)halves + T) : uint4{};
+    const auto both = [](unsigned word) { return __uint_as_float(word << 16) + __uint_as_float(word >> 16 << 16); };
+    const float sum = block_sum(both(words.x) + both(words.y) + both(words.z) + both(words.w));
+    if (T == 0) y[ROW] = sum;
+}
+
 // ---- Bounds ----
 
 KERNEL(past_a_static_array) {
@@ -389,6 +423,50 @@ extern "C" __global__ void __cluster_dims__(4) cluster(const float* x, float* y,
     if (T == 0) *(volatile float*)&part = 0;
     cluster.sync();
 }
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+__device__ void wait_for(unsigned barrier, unsigned parity) {
+    unsigned is_done = 0;
+    for (const long long start = clock64(); !is_done && clock64() - start < 1ll << 30;)
+        asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                     : "=r"(is_done) : "r"(barrier), "r"(parity) : "memory");
+}
+
+// One warpgroup loads, and gives its registers to the two that add.
+extern "C" __global__ void __launch_bounds__(384, 1) specialised(const float* x, float* y, float* parts, int* counts, int n) {
+    __shared__ __align__(16) float tiles[2][256], sums[8];
+    __shared__ unsigned long long full[2], empty[2];
+    if (T < 2)
+        asm volatile("mbarrier.init.shared.b64 [%0], 1; mbarrier.init.shared.b64 [%1], 256; fence.proxy.async;"
+                     ::"r"(shared_address(full + T)), "r"(shared_address(empty + T)) : "memory");
+    __syncthreads();
+    if (T >= 256) {
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
+        for (int tile = 0; tile * 256 < n && T == 256; tile++) {
+            if (tile >= 2) wait_for(shared_address(empty + tile % 2), tile / 2 % 2 ^ 1);
+            asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%2], %3;"
+                         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %3, [%2];"
+                         ::"r"(shared_address(tiles[tile % 2])), "l"(x + (size_t)ROW * n + tile * 256),
+                         "r"(shared_address(full + tile % 2)), "r"(4 * min(256, n - tile * 256)) : "memory");
+        }
+        return;
+    }
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
+    float sum = 0;
+    for (int tile = 0; tile * 256 < n; tile++) {
+        __nanosleep(5000);
+        if (RIGHT || tile != 1) wait_for(shared_address(full + tile % 2), tile / 2 % 2);
+        sum += tile * 256 + T < n ? ((volatile float*)tiles[tile % 2])[T] : 0;
+        if (!RIGHT && tile == 1) wait_for(shared_address(full + 1), 0);
+        asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(empty + tile % 2)) : "memory");
+    }
+    sum = warp_sum(sum);
+    if (T % 32 == 0) sums[T / 32] = sum;
+    asm volatile("bar.sync 1, 256;" ::: "memory");
+    sum = warp_sum(T % 32 < 8 ? sums[T % 32] : 0);
+    if (T == 0) y[ROW] = sum;
+}
+#endif
 
 // ---- Dependent launches ----
 
