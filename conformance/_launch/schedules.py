@@ -14,7 +14,7 @@ from kernelgate.runners._api.device import Geometry
 from kernelgate.runners._api.scheduler import Original, Overrun, Scheduler, SecondBuild
 from kernelgate.runners._errors import DeviceLostError, KernelFaultError, UnavailableError
 from kernelgate.runners._images.records import ImageError
-from kernelgate.runners._ptx.schedules import Late, Schedule
+from kernelgate.runners._ptx.schedules import Late, Overtaken, Schedule
 
 _WARP = 32
 _MOST_NAMES = 3
@@ -146,19 +146,19 @@ class Scheduling:
                 self._builds[original], self._failures[original] = None, ": ".join(str(error).splitlines()[:2])
         return self._builds[original]
 
-    def _overtaken(self, schedule: Schedule) -> list[SecondBuild]:
+    def _overtaken(self, schedule: Schedule) -> dict[SecondBuild, Overtaken]:
         """Choose the kernels that a dependent launch is to overtake.
 
-        One with no trigger gets an early one only if the next never waits, since that may count on its end otherwise.
+        One that waits may count on the trigger's place before that. One that never waits is promised nothing.
         """
         found = []
         for first, second in itertools.pairwise(self._latest if schedule.late is Late.GROUPS else ()):
-            build, dependent = self._build(first.original), self._build(second.original)
-            never_waits = dependent is not None and not dependent.rewritten.waits_for_launch
-            if build and second.is_dependent and (build.rewritten.has_trigger or never_waits):
-                found.append(build)
+            if second.is_dependent and (build := self._build(first.original)):
+                dependent = self._build(second.original)
+                may_wait = dependent is None or dependent.rewritten.waits_for_launch
+                found.append((build, Overtaken.AT_ITS_TRIGGER if may_wait else Overtaken.AT_ONCE))
         # In a chain they take turns, since one that pauses itself overtakes nothing.
-        return found[schedule.is_reversed :: 2] or found
+        return dict(found[schedule.is_reversed :: 2] or found)
 
     def _fault(self, overrun: Overrun, kernels: list[SecondBuild]) -> KernelFaultError:
         kernel = next(each for each in kernels if each.number == overrun.kernel)

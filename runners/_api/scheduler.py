@@ -1,12 +1,12 @@
 """What a driver implements so that kernels can run in other schedules, from their rewritten PTX."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kernelgate.runners._ptx.rewriting import Rewritten
-from kernelgate.runners._ptx.schedules import Schedule
+from kernelgate.runners._ptx.schedules import Overtaken, Schedule
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,10 @@ class Scheduler(ABC):
         """Rewrite, assemble and load a kernel. Raises `KernelFaultError` or `UnavailableError`."""
 
     @abstractmethod
-    def start(self, kernels: Sequence[SecondBuild], schedule: Schedule, overtaken: Collection[SecondBuild]) -> None:
-        """Set the schedule for one call of a launcher. Those `overtaken` let the next launch start, and then pause."""
+    def start(
+        self, kernels: Sequence[SecondBuild], schedule: Schedule, overtaken: Mapping[SecondBuild, Overtaken]
+    ) -> None:
+        """Set the schedule for one call of a launcher."""
 
     @abstractmethod
     def finish(self, kernels: Sequence[SecondBuild]) -> Overrun | None:

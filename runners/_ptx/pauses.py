@@ -5,13 +5,13 @@ they run one after another, and two schedules give any two accesses both orders.
 """
 
 from kernelgate.runners._ptx.reading import Statement
-from kernelgate.runners._ptx.schedules import Late
+from kernelgate.runners._ptx.schedules import Late, Overtaken
 from kernelgate.runners._ptx.writing import (
     FIRST_SITE,
     IF,
     OTHER_WORD,
+    OVERTAKEN,
     SITE_COUNT,
-    STARTS_DEPENDENTS,
     WORD,
     Editor,
     call,
@@ -20,7 +20,7 @@ from kernelgate.runners._ptx.writing import (
 
 _TURN, _HAS_PAUSED, _CYCLES = "%kg_turn", "%kg_has_paused", "%kg_cycles"
 _ACCESSES = ("ld", "st", "atom", "red")
-TRIGGER = "griddepcontrol.launch_dependents"
+TRIGGER, WAIT = "griddepcontrol.launch_dependents", "griddepcontrol.wait"
 # Only a lane that sleeps lets the others of its warp go on without it. Each pause is a 64th shorter than the last.
 _LANE_PAUSE = f"""{{{{
 setp.le.s32 {IF}, {_CYCLES}, 0; @{IF} bra kg_awake;
@@ -62,11 +62,20 @@ def add_pauses(editor: Editor, *, for_lanes: bool) -> None:
 
 
 def add_early_trigger(editor: Editor) -> None:
-    """Let a kernel that says nothing about the next launch allow that to start at once, where the schedule asks."""
-    trigger = f"ld.const.u32 {WORD}, {STARTS_DEPENDENTS}; {test('ne.u32', WORD, 0)} @{IF} {TRIGGER};"
+    """Let the next launch start at once, where the schedule asks: as soon as the one in front of this has ended."""
+    waits = [index for index, each in enumerate(editor.statements) if each.is_a(WAIT)]
+    for index in waits:
+        wait = editor.statements[index]
+        editor.after[index].append(_early_trigger(editor, wait.guard))
+    if not waits:
+        # In front of the first pause, since the next launch waits for every group's word.
+        editor.start.insert(1, _early_trigger(editor, ""))
+
+
+def _early_trigger(editor: Editor, guard: str) -> str:
     site = editor.site("once the next launch may start", None, Late.GROUPS)
-    # In front of the first pause, since the next launch waits for every group's word.
-    editor.start[1:1] = [trigger, call("pause_for_dependents", (0, site), WORD)]
+    is_asked = f"ld.const.u32 {WORD}, {OVERTAKEN}; {test('eq.u32', WORD, Overtaken.AT_ONCE.value, guard)}"
+    return f"{is_asked} @{IF} {TRIGGER}; {call('pause_for_dependents', (_HAS_PAUSED, site), _HAS_PAUSED)}"
 
 
 def _pause(editor: Editor, what: str, statement: Statement | None, guard: str = "") -> str:

@@ -35,9 +35,8 @@ class Rewritten:
     #: Its variables in global memory, each of which has a pointer, and those in constant memory.
     variables: list[str]
     constants: list[str]
-    #: Whether it ever waits for the launch in front of it, and whether it says when the next one may start.
+    #: Whether it ever waits for the launch in front of it.
     waits_for_launch: bool
-    has_trigger: bool
 
     @property
     def late(self) -> set[Late]:
@@ -73,7 +72,9 @@ def rewritten(ptx: str, symbol: str, support: str, registers: int, *, is_by_thre
     may_hand_over = late_stores.may_hand_over(everything)
     may_keep_loads = late_copies.may_keep_loads(everything)
     target = re.search(r"sm_(\d+)", header)
-    is_silent = not any(each.is_a("griddepcontrol") for each in everything)
+    # A wait in another function would come after a trigger at the kernel's start.
+    others = (each for name, body in bodies.items() if name != symbol for each in body)
+    may_trigger = target and int(target[1]) >= _HOPPER and not any(each.is_a(pauses.WAIT) for each in others)
 
     sites: list[Site] = []
     parts = []
@@ -87,7 +88,7 @@ def rewritten(ptx: str, symbol: str, support: str, registers: int, *, is_by_thre
         body = [each for each in bodies[item.name] if not each.is_a("setmaxnreg")]
         editor = Editor(_through_pointers(body, variables), sites, is_entry=is_entry)
         pauses.add_pauses(editor, for_lanes=is_by_thread)
-        if is_entry and is_silent and target and int(target[1]) >= _HOPPER:
+        if is_entry and may_trigger:
             pauses.add_early_trigger(editor)
         if is_by_thread:
             shared_bounds.add_bounds_checks(editor, arrays)
@@ -100,9 +101,8 @@ def rewritten(ptx: str, symbol: str, support: str, registers: int, *, is_by_thre
     own = "\n".join(parts)
     called = _reached(_module(support)[1], set(re.findall(r"kernelgate_\w+", own)))
     ours = "\n".join(re.sub(r"\.visible\s+\.func", ".func", item.head) + item.body for item in called)
-    waits = any(each.is_a("griddepcontrol.wait") for each in everything)
-    has_trigger = any(each.is_a(pauses.TRIGGER) for each in everything)
-    return Rewritten(f"{header}\n{ours}\n{own}\n", sites, variables, constants, waits, has_trigger)
+    waits = any(each.is_a(pauses.WAIT) for each in everything)
+    return Rewritten(f"{header}\n{ours}\n{own}\n", sites, variables, constants, waits)
 
 
 @functools.lru_cache(maxsize=4)

@@ -22,6 +22,14 @@ class Late(IntEnum):
     COPIES = 5
 
 
+class Overtaken(IntEnum):
+    """When a kernel lets a dependent launch start, and then pauses."""
+
+    NEVER = 0
+    AT_ITS_TRIGGER = 1
+    AT_ONCE = 2
+
+
 @dataclass(frozen=True)
 class Schedule:
     late: Late = Late.NOTHING
@@ -30,8 +38,8 @@ class Schedule:
     #: The one kernel, by its number, and those of its sites that hold anything back. None stands for all.
     only: tuple[int, range] | None = None
 
-    def packed(self, table: int, kernel: int, *, starts_dependents: bool) -> bytes:
+    def packed(self, table: int, kernel: int, overtaken: Overtaken) -> bytes:
         """Return the value of `VARIABLE` for a kernel, given the table's address."""
         sites = _EVERY_SITE if self.only is None else self.only[1] if self.only[0] == kernel else range(0)
-        fields = (kernel, self.late, self.is_reversed, sites.start, len(sites), starts_dependents)
+        fields = (kernel, self.late, self.is_reversed, sites.start, len(sites), overtaken)
         return struct.pack("<Q6I", table, *fields)

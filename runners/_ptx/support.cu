@@ -47,7 +47,7 @@ static_assert(sizeof(Table) <= 4232 << 10, "TABLE_BYTES");
 
 struct Schedule {
     Table* table;
-    unsigned kernel, kind, is_reversed, first_site, site_count, starts_dependents;
+    unsigned kernel, kind, is_reversed, first_site, site_count, overtaken;
 };
 extern "C" { __constant__ Schedule kernelgate_schedule; }
 #define S kernelgate_schedule
@@ -114,7 +114,8 @@ CALLED int kernelgate_cycles_of_lane(int turn) { return turn < 0 ? cycles_of(tur
 
 // Gives the next launch the time to start, and to overtake this one.
 CALLED int kernelgate_pause_for_dependents(int has_paused, unsigned site) {
-    if (!has_paused && S.starts_dependents && is_chosen(site) && is_sampled()) spin(1 << 22);
+    if (has_paused || !S.overtaken || !is_chosen(site) || !is_sampled()) return has_paused;
+    spin(1 << 22);
     return 1;
 }
 

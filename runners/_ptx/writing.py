@@ -12,9 +12,7 @@ from kernelgate.runners._ptx.schedules import VARIABLE, Late
 IF, WORD, OTHER_WORD, ADDRESS, OTHER_ADDRESS = "%kg_if", "%kg_word", "%kg_other_word", "%kg_at", "%kg_other_at"
 _SCRATCH = f".reg .pred {IF}; .reg .b32 {WORD}, {OTHER_WORD}; .reg .b64 {ADDRESS}, {OTHER_ADDRESS};"
 #: The fields of support.cu's Schedule.
-TABLE, KERNEL, KIND, FIRST_SITE, SITE_COUNT, STARTS_DEPENDENTS = (
-    f"[{VARIABLE}+{offset}]" for offset in (0, 8, 12, 20, 24, 28)
-)
+TABLE, KERNEL, KIND, FIRST_SITE, SITE_COUNT, OVERTAKEN = (f"[{VARIABLE}+{offset}]" for offset in (0, 8, 12, 20, 24, 28))
 _REGISTERS = re.compile(r"\.reg\s*\.(\w+)\s+(.*);", re.DOTALL)
 
 

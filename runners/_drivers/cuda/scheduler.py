@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from kernelgate.runners._drivers.cuda.modules import function_attribute, functio
 from kernelgate.runners._errors import KernelFaultError, UnavailableError
 from kernelgate.runners._ptx import rewriting, schedules
 from kernelgate.runners._ptx.rewriting import Rewritten
-from kernelgate.runners._ptx.schedules import Late, Schedule
+from kernelgate.runners._ptx.schedules import Overtaken, Schedule
 from kernelgate.runners._sources.sources import Source
 
 _ALIGNMENT = 128
@@ -74,17 +74,19 @@ class CudaScheduler(Scheduler):
         self._addresses[build] = _share_variables(first, handle, rewritten)
         return build
 
-    def start(self, kernels: Sequence[SecondBuild], schedule: Schedule, overtaken: Collection[SecondBuild]) -> None:
+    def start(
+        self, kernels: Sequence[SecondBuild], schedule: Schedule, overtaken: Mapping[SecondBuild, Overtaken]
+    ) -> None:
         self._table.fill_words(0, schedules.TABLE_BYTES // 2, 0)
         for kernel in kernels:
             for target, source, nbytes in self._addresses[kernel].constants:
                 call(driver.cuMemcpyDtoD, target, source, nbytes)
-            self._set(kernel, schedule, starts_dependents=kernel in overtaken)
+            self._set(kernel, schedule, overtaken.get(kernel, Overtaken.NEVER))
 
     def finish(self, kernels: Sequence[SecondBuild]) -> Overrun | None:
         # A graph that captured one of them may be replayed in any later call.
         for kernel in kernels:
-            self._set(kernel, Schedule(Late.NOTHING), starts_dependents=False)
+            self._set(kernel, Schedule(), Overtaken.NEVER)
         overrun = Overrun(*schedules.OVERRUN.unpack(self._table.read(0, schedules.OVERRUN.size).tobytes()))
         # Site 0 is the kernel's start.
         return overrun if overrun.site else None
@@ -101,8 +103,8 @@ class CudaScheduler(Scheduler):
     def _table(self) -> CudaBlock:
         return CudaBlock(schedules.TABLE_BYTES, Placement.GUARDED, _ALIGNMENT, None, self._index)
 
-    def _set(self, kernel: SecondBuild, schedule: Schedule, *, starts_dependents: bool) -> None:
-        value = schedule.packed(self._table.address, kernel.number, starts_dependents=starts_dependents)
+    def _set(self, kernel: SecondBuild, schedule: Schedule, overtaken: Overtaken) -> None:
+        value = schedule.packed(self._table.address, kernel.number, overtaken)
         call(driver.cuMemcpyHtoD, self._addresses[kernel].schedule, value, len(value))
 
     def _rewritten(self, original: Original, modules: Sequence[str]) -> Rewritten:

@@ -91,6 +91,11 @@ def test_only_a_fence_or_a_release_beyond_the_group_publishes_its_stores(instruc
     assert ("kernelgate_before_store" in text, "kernelgate_before_fence" in text) == (True, publishes)
 
 
+def test_the_next_launch_starts_early_only_once_the_one_in_front_has_ended():
+    text = rewritten("bar.sync 0; griddepcontrol.wait; bar.sync 0;").text
+    assert re.findall(r"griddepcontrol\.(\w+)", text) == ["wait", "launch_dependents"]
+
+
 def test_stores_are_left_alone_where_no_group_can_signal_to_another():
     assert sites("st.global.b32 [%rd1], %r1; atom.shared.add.u32 %r1, [%r2], 1;", Late.STORES) == []
 

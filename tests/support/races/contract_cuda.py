@@ -33,7 +33,7 @@ for each in ("one_copy_too_many_pending", "group_copy", "copy_with_an_mbarrier",
     declare(each)
 for each in ("ticket", "ticket_of_block_scope", "fence_behind_ticket", "ticket_before_barrier", "turns"):
     declare(each, parts=4, first="clear")
-for each in ("parts_with_trigger", "parts_without_trigger"):
+for each in ("parts_with_trigger", "parts_with_last_trigger", "parts_without_trigger"):
     declare("dependent", parts=4, first=each, dependent=True)
 declare("specialised", 384)
 declare("matrix_tile_reused")

@@ -1,4 +1,5 @@
 // Sums of rows, each by another way of working together. All are right, and each `if (RIGHT)` is needed for that.
+// They are for sm_90a.
 #include <cooperative_groups.h>
 #include <cooperative_groups/memcpy_async.h>
 #include <cooperative_groups/reduce.h>
@@ -394,7 +395,6 @@ KERNEL(pipeline) {
     if (T == 0) y[ROW] = sum;
 }
 
-#if __CUDA_ARCH__ >= 900
 KERNEL(bulk_store) {
     __shared__ __align__(16) float tile[4];
     const float sum = block_sum(own_sum(x, n));
@@ -481,9 +481,15 @@ KERNEL(parts_without_trigger) {
     if (T == 0) parts[ROW * PARTS + PART] = sum;
 }
 
+KERNEL(parts_with_last_trigger) {
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    const float sum = block_sum(own_sum(x, n));
+    if (T == 0) parts[ROW * PARTS + PART] = sum;
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+}
+
 KERNEL(dependent) {
     __nanosleep(10000);
     if (RIGHT) asm volatile("griddepcontrol.wait;" ::: "memory");
     if (PART == 0 && T == 0) add_parts(y, parts);
 }
-#endif
