@@ -145,7 +145,8 @@ class _Repeats:
         for conditions in self._conditions(cost, is_served=is_served):
             comparer.compare(case, baseline, conditions)
         if self.schedules and not self._context.finished:
-            for schedule in self.schedules.for_latest_call(is_thorough=is_thorough or is_served):
+            is_thorough |= is_served and cost <= _LARGE_COST
+            for schedule in self.schedules.for_latest_call(is_thorough=is_thorough):
                 comparer.compare(case, baseline, Conditions(order=schedule))
         if earlier_scratch:
             comparer.compare(case, baseline, Conditions(stale_scratch=earlier_scratch))

@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 from kernelgate._gates.repeat.race_check import RaceCheck
 from kernelgate._launch.schedules import Scheduling
+from kernelgate.runners._api.scheduler import SecondBuild
 from kernelgate.runners._ptx.schedules import Late, Schedule
 
 _BOTH_WAYS = (Late.WARPS, Late.GROUPS, Late.LANES)
+_CASES_WHILE_NEW = 2
 # What a schedule may find. A race that is lost by itself comes out as the second.
 _REASONS = frozenset({"order-dependent", "unrepeatable", "out-of-bounds"})
 
@@ -77,11 +79,17 @@ class Schedules:
     def __init__(self, scheduling: Scheduling) -> None:
         self._scheduling = scheduling
         self._turns: Counter[Late] = Counter()
+        self._cases: Counter[SecondBuild] = Counter()
         scheduling.start_check()
 
     def for_latest_call(self, *, is_thorough: bool) -> list[Schedule]:
-        """List the schedules for the case that has just run. Unless it `is_thorough`, directions take turns."""
-        chosen = []
+        """List the schedules for the case that has just run.
+
+        It gets both directions if it `is_thorough`, or has a kernel that is still new. Otherwise they take turns.
+        """
+        kernels, chosen = self._scheduling.kernels(), []
+        is_thorough |= any(self._cases[kernel] < _CASES_WHILE_NEW for kernel in kernels)
+        self._cases.update(kernels)
         for late in self._scheduling.applicable():
             self._turns[late] += 1
             if late not in _BOTH_WAYS:
