@@ -124,5 +124,11 @@ def cuda():
 
 
 @pytest.fixture
+def hopper(cuda):
+    if checker().probe("cuda-python", "cuda").device.chip != "sm_90":
+        pytest.skip("needs an NVIDIA GPU: a Hopper")
+
+
+@pytest.fixture
 def project(tmp_path):
     return Project(tmp_path)

@@ -72,7 +72,7 @@ def test_host_codes_launch_is_swapped_only_while_the_driver_reads_it():
     assert [each.args[0].handle for each in listener.launched.call_args_list] == [1, 1]
 
 
-@pytest.mark.usefixtures("cuda")
+@pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize("contract", ["contract_cuda.py", "contract_triton.py"])
 def test_on_a_gpu_each_right_kernel_passes_and_each_wrong_one_fails(project, contract):
     if "triton" in contract:

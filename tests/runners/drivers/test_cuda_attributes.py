@@ -21,7 +21,6 @@ from kernelgate.runners._sources.sources import Source
 
 from support.chip_sources import ATTRIBUTE_LAUNCHES, DEPENDENT, WITH_ATTRIBUTES, declare_hopper
 from support.paths import ROOT
-from support.projects import checker
 
 SUCCESS = driver.CUresult.CUDA_SUCCESS
 ONE = (1, 1, 1)
@@ -86,12 +85,6 @@ def test_cupti_explains_a_refused_tensor_map():
     given = cupti._Encode(None, 7, 2, 1 << 40, sizes, strides, box, steps, (0, 2, 0, 0))
     refusal = cupti._tensor_map_refusal(SimpleNamespace(parameters=ctypes.addressof(given), status=[1]))
     assert "80 bytes along its innermost axis; its swizzle spans 64" in str(refusal)
-
-
-@pytest.fixture
-def hopper(cuda):
-    if checker().probe("cuda-python", "cuda").device.chip != "sm_90":
-        pytest.skip("needs an NVIDIA GPU: a Hopper")
 
 
 @pytest.mark.usefixtures("hopper")
