@@ -1,6 +1,5 @@
 """The reference that a formula gives: its graph, joined to the arithmetics that evaluate it."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -12,8 +11,8 @@ from kernelgate.references._errors import DeclarationError
 from kernelgate.references._evaluate.evaluate import Window, region, windows
 from kernelgate.references._evaluate.float64 import compute
 from kernelgate.references._evaluate.narrowed import Miscounted, Narrowed
-from kernelgate.references._formats import F32, MATRIX_TYPES, Array, Format
-from kernelgate.references._formula.cuts import can_be_exact, with_cuts
+from kernelgate.references._formats import F32, Array, Format
+from kernelgate.references._formula.cuts import bits_after_cuts, with_cuts
 from kernelgate.references._formula.graph import SUMS, Node, walk
 from kernelgate.references._formula.op import Op
 from kernelgate.references._intervals.expected import Index
@@ -30,9 +29,6 @@ from kernelgate.references._protocol import (
     RoundingVariant,
     Shape,
 )
-
-# To eight cuts. A formula with more of them is not excused from showing something.
-_MOST_BITS_LOST = 3
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -88,12 +84,7 @@ class FormulaOp(Op):
         return min(super().declared_bits(output), self.operand_bits(output) or F32.precision)
 
     def operand_bits(self, output: str) -> int | None:
-        cuts = [node for node in walk([self.with_cuts.results[output]]) if node.kind == "cut_factor"]
-        if all(map(can_be_exact, cuts)):
-            return None
-        # The errors of a term's cuts add up.
-        lost = min(math.ceil(math.log2(len(cuts))), _MOST_BITS_LOST)
-        return MATRIX_TYPES[str(self.options.matmul)].precision - lost
+        return bits_after_cuts(self.with_cuts.results[output])
 
     @property
     def decay_inputs(self) -> set[str]:

@@ -22,6 +22,12 @@ def asarray(values: Any) -> NDArray[Any]:
     return values if isinstance(values, OnDevice) else np.asarray(values)  # type: ignore[return-value]
 
 
+def taken(array: NDArray[Any], indices: NDArray[Any], axis: int) -> NDArray[Any]:
+    """Do as `take` does, without first copying all of an array that is not contiguous."""
+    is_contiguous = isinstance(array, np.ndarray) and array.flags.c_contiguous
+    return array.take(indices, axis) if is_contiguous else array[(slice(None),) * axis + (indices,)]
+
+
 def strided(line: NDArray[Any], shape: Sequence[int], strides: Sequence[int]) -> NDArray[Any]:
     """View an array of one axis, wherever it is, with strides that count its elements."""
     if isinstance(line, OnDevice):

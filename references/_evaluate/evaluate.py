@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from kernelgate.references._arrays.array import asarray
+from kernelgate.references._arrays.array import asarray, taken
 from kernelgate.references._evaluate.exact import Exact, Whole, bitwise
 from kernelgate.references._formats import Array
 from kernelgate.references._formula.graph import Literal, Move, Node
@@ -247,7 +247,7 @@ class Evaluation(Generic[Value]):
             if varying.size > 1 or (target != axis and values.shape[target] > 1):
                 return np.take_along_axis(values, index, axis)
             # Many times quicker, where the index runs along one axis that the table lacks.
-            return values.take(index.ravel(), axis).swapaxes(axis, target)
+            return taken(values, index.ravel(), axis).swapaxes(axis, target)
 
         return self.arithmetic.rearrange(table, move)
 

@@ -18,6 +18,8 @@ from kernelgate.references._formats import BF16, F16, Array, Format, decode
 #: What Hopper's FP8 units keep, and how many products they add at once.
 UNIT_BITS, _UNIT_BLOCK = 14, 32
 _NO_EXPONENT = -500
+# On an H200, cuBLAS splits a sum of 16,384 terms into runs of 256 or 384.
+_SPLIT_LENGTHS = (64, 128, 192, 256, 384, 512, 768, 1024, 2048)
 
 
 @dataclass(frozen=True)
@@ -146,6 +148,11 @@ def _splits(adder: _Adder, terms: Array, splits: int, join: Structure) -> Array:
     return join(adder, _grouped(terms, -(-terms.shape[-1] // splits)).sum(-1))
 
 
+def _rounded_runs(adder: _Adder, terms: Array, run: int) -> Array:
+    """Add each run exactly, and store it in the accumulator's type, as cuBLAS does with the splits of a long sum."""
+    return adder.narrow(_grouped(terms, run).sum(-1))
+
+
 def _each_rounded(adder: _Adder, terms: Array) -> Array:
     return adder.narrow(terms)
 
@@ -199,6 +206,7 @@ ALL_STRUCTURES: dict[str, Structure] = {
     **{f"exact blocks of {block} added to it": partial(_blocks, block=block) for block in (2, 4, 64, 128, 256)},
     **{f"{n} exact parts added in it": partial(_splits, splits=n, join=_chain) for n in (2, 3, 4, 8, 16)},
     **{f"{n} rounded parts joined in fp32": partial(_splits, splits=n, join=_each_rounded) for n in (2, 4, 8, 16)},
+    **{f"rounded runs of {run} joined in fp32": partial(_rounded_runs, run=run) for run in _SPLIT_LENGTHS},
 }
 
 #: For matrix products alone, with a truncating accumulator of `UNIT_BITS`: after how many terms it is added to fp32.

@@ -19,6 +19,7 @@ from kernelgate.references._formula.graph import (
     float_sources,
     product,
     smallest_normal,
+    walk,
 )
 from kernelgate.references._formula.op import Op
 from kernelgate.references._formula.products import (
@@ -35,6 +36,9 @@ _PROBABILITIES = ("weights", "softmax")
 # For the cuts that come before a state is cut.
 _MARGIN = 1 + 4 * F16.roundoff
 
+# To eight cuts. A formula with more of them is not excused from showing something.
+_MOST_BITS_LOST = 3
+
 
 def with_cuts(op: Op) -> Mapping[str, Node]:
     """Return the node of each output, with the operands of each matrix product cut as the op's options allow."""
@@ -49,6 +53,15 @@ def can_be_exact(factor: Node) -> bool:
     assert factor.cut is not None
     is_input = len(factor.args) == 1 and factor.args[0].kind in LOADS
     return not factor.cut.rounds or (is_input and not factor.cut.is_scaled)
+
+
+def bits_after_cuts(root: Node) -> int | None:
+    """Return the bits that a value's terms keep, whose cuts' errors add up. None if all those cuts can be exact."""
+    factors = [node for node in walk([root]) if node.kind == "cut_factor"]
+    if all(map(can_be_exact, factors)):
+        return None
+    lost = min(math.ceil(math.log2(len(factors))), _MOST_BITS_LOST)
+    return min(node.cut.format.precision for node in factors if node.cut) - lost
 
 
 class _Rewriter:

@@ -19,6 +19,7 @@ from kernelgate.references._evaluate.evaluate import HOST, Site
 from kernelgate.references._evaluate.float64 import compute
 from kernelgate.references._evaluate.narrowed import Miscounted, Narrowed
 from kernelgate.references._formats import F32, MATRIX_TYPES, Array, Format
+from kernelgate.references._formula.cuts import bits_after_cuts
 from kernelgate.references._formula.graph import walk
 from kernelgate.references._formula.op import Operand
 from kernelgate.references._formula.options import OPTION_NAMES, Options
@@ -307,7 +308,9 @@ class TorchOp:
         }
 
     def declared_bits(self, output: str) -> int:
-        return min(self._structure.graph.declared_bits(output), self._bits_of_cut_scan or F32.precision)
+        graph = self._structure.graph
+        cut = self._bits_of_cut_scan or (self.options.matmul and bits_after_cuts(graph.results[output]))
+        return min(graph.declared_bits(output), cut or F32.precision)
 
     def operand_bits(self, output: str) -> int | None:
         steps = walk([self._structure.graph.results[output]])

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from kernelgate.references._arrays.array import taken
 from kernelgate.references._formats import Array
 from kernelgate.references._formula.graph import Literal, Node, combine
 from kernelgate.references._torch.rules.context import RULES, Call, rule
@@ -75,10 +76,7 @@ def _flat_index(tables: Sequence[Array], inputs: Sizes, start: int, stop: int) -
 
 def _gathered(array: Array, tables: tuple[Literal, ...], inputs: Sizes, start: int, stop: int) -> Array:
     index = _flat_index([table.array for table in tables], inputs, start, stop).ravel()
-    # `take` would first copy all of an array that is not contiguous.
-    is_contiguous = isinstance(array, np.ndarray) and array.flags.c_contiguous
-    taken = array.take(index, RANK - 2) if is_contiguous else array[..., index, :]
-    return taken.reshape(*array.shape[:-2], stop - start, -1)
+    return taken(array, index, RANK - 2).reshape(*array.shape[:-2], stop - start, -1)
 
 
 def _windows(x: Value, tables: Tables, groups: int, padding: float, like: int | None = None) -> Iterator[Value]:
