@@ -189,6 +189,10 @@ class Reference(Protocol):
         """The dimensions along which a variance is taken whose intervals honour `ErrorBounds.one_hot_updates`."""
 
     @property
+    def quantised(self) -> Mapping[str, BlockFormat]:
+        """The inputs that the kernel itself quantises. Safe: none."""
+
+    @property
     def decay_inputs(self) -> Set[str]:
         """The inputs from which a scan's decays are made. Safe: none."""
 
@@ -250,10 +254,6 @@ class DeclaredReference(Reference, Protocol):
     @property
     def blocks(self) -> Mapping[str, BlockOperand]:
         """The operands that are in a block format. Their own `inputs` and `outputs` stand for them among the op's."""
-
-    @property
-    def quantised(self) -> Mapping[str, BlockFormat]:
-        """The inputs that the kernel itself quantises."""
 
     @property
     def parameters(self) -> Mapping[str, Any]:

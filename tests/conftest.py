@@ -27,6 +27,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 # Progress depends on the clock, so only its own tests show any.
 os.environ.setdefault("KERNELGATE_PROGRESS", "0")
 
+# Its declarations are for tests to run.
+collect_ignore = ["support"]
+
 EXCUSED_SKIPS = ("Skipped: needs an NVIDIA GPU", "Skipped: large:")
 # `make quick` runs every test under these paths that is not marked `slow`.
 QUICK_PATHS = (

@@ -79,6 +79,7 @@ class Diagnosis:
         self._promote(faults, hypothesis)
         if self._context.redeclared is None:
             self._add_lone_causes(faults)
+            self._note_overshadowed(faults, witnesses)
         return self._abridged(faults)
 
     def _needs_cause(self) -> bool:
@@ -231,6 +232,13 @@ class Diagnosis:
                     fault.finding.severity = Severity.EVERYDAY
                     fault.finding.lines.append(f"everyday values are wrong too: {example}")
                 return
+
+    def _note_overshadowed(self, faults: Sequence[Fault], witnesses: Sequence[Witness]) -> None:
+        """Keep a finding for each reason that an everyday one hides, which may yet turn out to be an imprecision."""
+        if any(fault.finding.severity is Severity.EVERYDAY for fault in faults):
+            hidden = self._reasons - {fault.witness.way.reason for fault in faults} - self._context.known_reasons
+            firsts = {each.way.reason: each for each in reversed(witnesses) if each.way.reason in hidden}
+            self._context.overshadowed += [self._unexplained(each).finding for each in firsts.values() if each.way.kind]
 
     def _add_lone_causes(self, faults: list[Fault]) -> None:
         """Look for causes that a finding's own launch shows: stale shared memory, or flushed subnormals."""

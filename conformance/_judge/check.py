@@ -97,6 +97,8 @@ class CheckContext:
     findings: dict[tuple[str | None, str, str], Finding] = field(default_factory=dict)
     #: The wrong elements that a changed declaration must allow or exclude.
     counterexamples: list[Counterexample] = field(default_factory=list)
+    #: Findings at extreme values that were left out, since the output seemed grossly wrong on everyday ones.
+    overshadowed: list[Finding] = field(default_factory=list)
     #: For each fault that explains some of them, the only options of the op that may declare it.
     named_faults: list[Sequence[Mapping[str, Any]]] = field(default_factory=list)
     #: How many findings were shrunk, and whether one was saved.

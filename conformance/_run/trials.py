@@ -83,6 +83,10 @@ class DeclarationSearch:
         while (proposal := next(self._proposer.proposals(), None)) and str(proposal) not in rejected:
             obstacle = self._obstacle(context, proposal, gate)
             if obstacle is None:
+                if proposal.options and proposal.text.kernel:
+                    # An option mends the everyday values, so what needs the domain is a fault of its own.
+                    findings += context.overshadowed
+                    result.findings += context.overshadowed
                 self._offer(proposal, findings, context.kernel)
                 if not proposal.text.kernel:
                     result.findings = _without_echoes(result.findings)

@@ -51,6 +51,10 @@ def narrow_variance(x, w, b, n):
     centred = x - x.mean(-1, keepdim=True)
     return centred * (chain(centred.square(), torch.bfloat16)[:, None] / n + 1e-5).rsqrt() * w + b
 
+def rough_decode(q, k, v):
+    scores = runs(q[:, :, None] * k[:, None], 16).sum(-1).sum(-1)
+    return (scores.float().softmax(-1) @ v.float() + torch.where(k.isneginf().any((1, 2), True), math.nan, 0)).bfloat16()
+
 def merge(parts, part_lse):
     empty = part_lse.isinf()
     lse = part_lse.masked_fill(empty, -math.inf)
@@ -162,6 +166,12 @@ class TestDistinctFindings:
     def test_a_small_error_does_not_hide_a_dropped_nan(self, project):
         result = check(project, SUM, "lambda x: x.nansum(-1) * 1.001", 1)
         assert (result["reasons"], severities(result)) == (["wrong-value", "nan-dropped"], ["inexact", "extreme"])
+
+    @pytest.mark.nightly
+    def test_nor_does_a_large_one_that_an_option_declares(self, project):
+        subject = ('ref.attention(dtype="bf16", scale=1{})', dict(heads=4, kv_heads=4, q_len=1, kv_len=7, d=32))
+        result = check(project, subject, "rough_decode", 1, advises=True)
+        assert (result["reasons"], severities(result)) == (["wrong-value", "nan-invented"], ["inexact", "extreme"])
 
     @pytest.mark.parametrize("gate", [1, 3])
     def test_what_is_wrong_on_everyday_values_is_said_once(self, project, gate):

@@ -107,6 +107,8 @@ class RowSum:
     def inputs_of(self, output):
         return {"x"}
 
+    quantised = MappingProxyType({})
+
     def attentions(self, output):
         return []
 
@@ -127,7 +129,7 @@ class DeclaredRowSum(RowSum):
     """Adds what a declaration and its launcher ask of an op."""
 
     fixed_sizes, derived_dims, defaulted, rounds, may_round = (), (), frozenset(), (), ()
-    free_dims, blocks, quantised = RowSum.dims, MappingProxyType({}), MappingProxyType({})
+    free_dims, blocks = RowSum.dims, MappingProxyType({})
 
     @property
     def parameters(self):
