@@ -91,11 +91,11 @@ class Sweep:
 
     def run(self, cases: Iterable[Case], then: Callable[[Case, LaunchResult], None] | None = None) -> None:
         """Check each case until the check is finished. `then` is called with each one that was launched."""
-        for case in cases:
-            if self.context.finished:
-                return
+        # Asking for a case may compute its intervals, so none is asked for in vain, and the last is let go first.
+        left = iter(cases)
+        while not self.context.finished and (case := next(left, None)) is not None:
             self._run_one(case, then)
-            del case  # Frees its intervals before the next are computed.
+            del case
 
     def _run_one(self, case: Case, then: Callable[[Case, LaunchResult], None] | None) -> None:
         if self.context.kernel.describe(case.shape) not in self.context.unheld:
@@ -122,6 +122,8 @@ class Sweep:
             self._reporter.is_holding = True
             self.run(itertools.islice(cases, len(kernel.served)), then)
             self._reporter.is_holding = False
+            if self.context.finished:
+                return
             for case in cases:
                 self._reporter.release(up_to=case.shape)
                 self.run([case], then)

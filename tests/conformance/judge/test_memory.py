@@ -6,13 +6,16 @@ import numpy as np
 import pytest
 
 from kernelgate import references as ref
+from kernelgate._gates.shapes import gate
 from kernelgate._inputs.cases import Case
 from kernelgate._inputs.input_sets import InputSet
 from kernelgate._judge import compare, host_memory, prefetch
+from kernelgate._judge.check import CheckContext
 from kernelgate._launch.outputs import Stored
 from kernelgate.references._formula_op import FormulaOp
 from kernelgate.references._protocol import STRICT
 
+from support.projects import checker
 from support.sources import SUM, row_sum
 
 SERVED = '{"rows": 40, "n": 24}'
@@ -94,3 +97,13 @@ def test_a_large_entry_is_judged_in_pieces_that_keep_their_places(monkeypatch):
     score = compare.judge(*arguments, Stored(stored), None)
     assert (score.outputs, score.mismatches["wrong-value"].index) == (64, (2, 29))
     assert np.argwhere(~compare.right_elements(*arguments, stored, None)).tolist() == [[2, 29]]
+
+
+def test_a_check_that_has_finished_computes_no_more_intervals(project, monkeypatch):
+    project.write("sum.cl", SUM.replace("= total;", "= 1e30;"))
+    kernel, run, is_finished = project.declare(row_sum()), prefetch.evaluate, []
+    context = CheckContext(checker().harness(kernel, "", "opencl"), 7, is_control=True, is_mutant=True)
+    monkeypatch.setattr(prefetch, "evaluate", lambda *given: is_finished.append(context.finished) or run(*given))
+    monkeypatch.setattr(prefetch, "shared", lambda: prefetch.Prefetcher(0))
+    assert gate.run(context).findings
+    assert set(is_finished) == {False}
