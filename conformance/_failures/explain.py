@@ -33,10 +33,17 @@ def describe(context: CheckContext, case: Case, mismatch: Mismatch) -> Finding:
     labels = {name: label for name, label in case.labels(_position(case, mismatch)).items() if name in used}
     lines = [f"at {context.kernel.describe(case.shape)}, {_symptom(mismatch)}"]
     if labels:
-        lines.append("there " + "; ".join(f"{name} holds {label}" for name, label in labels.items()))
+        held = (f"{name} holds {label}{_moved(context, name)}" for name, label in labels.items())
+        lines.append("there " + "; ".join(held))
     if mismatch.reason == "unwritten" and context.harness.takes_returned_outputs:
         lines.append(f"a launcher that names {mismatch.output} must fill it; what it returns is then not read")
     return Finding(mismatch.reason, _SUMMARIES[mismatch.reason].format(mismatch.output), mismatch.output, lines)
+
+
+def _moved(context: CheckContext, name: str) -> str:
+    """Say that an input's values may not be as large as its pattern's label says, if its domain is a narrow one."""
+    format, domain = context.kernel.op.inputs[name].format, context.kernel.domain.get(name)
+    return ", moved into its domain" if domain and (domain[0] > format.lowest or domain[1] < format.largest) else ""
 
 
 def add_mismatch_reproducer(

@@ -34,6 +34,7 @@ _MOST_NEW_PROCESSES = 3
 _MOST_TORCH_THREADS = 4
 # Each thread's local memory is poisoned by a launch of its own.
 _MOST_POCL_THREADS = 16
+_ABORT_ADVICE = "if an assertion rules out such inputs, as it may NaN, declare a domain= or build with -DNDEBUG"
 TUNING = {
     # glibc would map and unmap each of NumPy's temporaries, and the page faults cost more than the arithmetic.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
@@ -285,7 +286,7 @@ def _explain_death(process: subprocess.Popen[bytes], heartbeat: Heartbeat) -> Fi
         return Finding(activity.reason_for_death, activity.cause, lines=[activity.where, f"then {ending}"])
     if activity.reason_for_death == "out-of-bounds" and -status in (signal.SIGSEGV, signal.SIGBUS):
         return Finding("out-of-bounds", "the kernel touched memory outside its buffers", lines=[activity.where])
-    return Finding("crash", ending, lines=[activity.where])
+    return Finding("crash", ending, lines=[activity.where, *[_ABORT_ADVICE] * (-status == signal.SIGABRT)])
 
 
 def _signal_name(number: int) -> str:

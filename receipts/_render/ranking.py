@@ -37,4 +37,6 @@ def failure_line(row: MatrixRow, titles: dict[str, str], more: str = "") -> str:
         line = f"{words}: {line}"
     if finding and finding.declaration:
         line += f"; declarable as {' and '.join(filter(None, (finding.declaration.op, finding.declaration.kernel)))}"
+        if "output_bits" in finding.declaration.op:
+            line += ", if it approximates on purpose; that would also hide a small mistake"
     return line

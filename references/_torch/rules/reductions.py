@@ -102,13 +102,17 @@ def _scan(x: Value, dim: int, join: Callable[[Node, Node], Node]) -> Value:
 
 @rule("cumprod")
 def _cumprod(call: Call, x: Value, dim: int) -> Value:
-    return _scan(x, dim, multiply)
+    products = _scan(x, dim, multiply)
+    # A kernel may take any run of the factors first. If that can underflow, an infinity before it gives NaN.
+    least = _scan(Value(f.minimum(abs(x.node), 1), x.shape), dim, multiply)
+    may_be_nan = (least.node < F32.smallest_normal) & (abs(products.node) > F32.largest)
+    return Value(f.either(products.node, f.where(may_be_nan, math.nan, products.node)), x.shape)
 
 
 @rule("prod")
 def _prod(call: Call, x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
     rows = x.last(_listed(x, dims))
-    return _scan(rows, -1, multiply).narrow(-1, rows.shape[-1] - 1, rows.shape[-1]).reshape(*call.shape)
+    return _cumprod(call, rows, -1).narrow(-1, rows.shape[-1] - 1, rows.shape[-1]).reshape(*call.shape)
 
 
 @rule("cummax")

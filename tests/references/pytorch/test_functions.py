@@ -86,3 +86,13 @@ def test_a_reduction_holds_mpmaths_value(function):
     with mp.workprec(200):
         exact = OF_ROWS[function](list(map(mp.mpf, x)))
     assert_holds(ref.from_torch(function, dtype="f32", x="n").at([{"n": 8}]), exact, x=x)
+
+
+def test_a_product_may_be_nan_where_a_run_of_its_factors_underflows_beside_an_infinity():
+    op = ref.from_torch(lambda x: x.cumprod(0), dtype="f32", x="n").at([{"n": 6}])
+    # No block of two or four underflows, and the five together do.
+    x = np.array([np.inf, *[2.0**-30] * 5])
+    expected = op.expect({"x": x}, {"n": 6}, STRICT)["y"]
+    assert expected.admits(np.full(6, np.inf)).all()
+    assert expected.admits(np.full(6, np.nan)).tolist() == [False] * 5 + [True]
+    assert not op.expect({"x": x[::-1].clip(0, 1)}, {"n": 6}, STRICT)["y"].nan.any()
