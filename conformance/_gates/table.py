@@ -12,7 +12,7 @@ from kernelgate._gates.limits import controls as limit_controls
 from kernelgate._gates.limits import device as limits_on_device
 from kernelgate._gates.limits import gate as limits
 from kernelgate._gates.repeat import gate as repeat
-from kernelgate._gates.repeat import race_check, sanitized
+from kernelgate._gates.repeat import race_check, sanitized, schedules
 from kernelgate._gates.shapes import gate as shapes
 from kernelgate._gates.shapes import oversized
 from kernelgate._gates.sums import gate as sums
@@ -23,6 +23,8 @@ from kernelgate._judge.request import Request
 def _repeat_features(kernel: Kernel, request: Request) -> Iterator[CheckFeature]:
     if race_check.may_run(kernel, request.backend):
         yield CheckFeature.RACE_CHECK
+    if schedules.may_work_asynchronously(kernel, request.backend):
+        yield CheckFeature.ASYNCHRONOUS_WORK
 
 
 def _shape_features(kernel: Kernel, request: Request) -> Iterator[CheckFeature]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import kernelgate as kg
 from kernelgate import references as ref
+from kernelgate._declare.options import CheckFeature, Need
 from kernelgate.controls._shared import needing
 from kernelgate.runners._api.device import Capability
 
@@ -16,9 +17,7 @@ def _launch(image: Any, scratch: Any, x: Any, y: Any, name: str, sizes: tuple[in
     image[name][sizes](*arguments, dependent=name == "consume")
 
 
-def _declare(
-    fault: str, name: str, sizes: tuple[int, int], *needs: Capability, reason: str = "order-dependent"
-) -> None:
+def _declare(fault: str, name: str, sizes: tuple[int, int], *needs: Need, reason: str = "order-dependent") -> None:
     launcher = partial(_launch, name=name, sizes=sizes)
     control = kg.plant(fault, 2, reason, launcher=partial(launcher, is_wrong=1))
     kg.kernel(
@@ -35,6 +34,6 @@ _declare("lanes_trusted", "pass_to_lane", (1, 32))
 _declare("order_of_blocks_trusted", "clear_then_fill", (2, 1))
 _declare("fence_left_out", "hand_over", (2, 1))
 _declare("read_past_shared_memory", "read_slot", (1, 1), reason="out-of-bounds")
-_declare("copy_not_awaited", "copy_small", (1, 1), Capability.ASYNC_COPIES)
-_declare("bulk_copy_not_awaited", "copy_bulk", (1, 1), Capability.HOPPER)
-_declare("launch_not_awaited", "consume", (1, 1), Capability.HOPPER)
+_declare("copy_not_awaited", "copy_small", (1, 1), Capability.ASYNC_COPIES, CheckFeature.ASYNCHRONOUS_WORK)
+_declare("bulk_copy_not_awaited", "copy_bulk", (1, 1), Capability.HOPPER, CheckFeature.ASYNCHRONOUS_WORK)
+_declare("launch_not_awaited", "consume", (1, 1), Capability.HOPPER, CheckFeature.ASYNCHRONOUS_WORK)

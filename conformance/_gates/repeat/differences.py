@@ -49,11 +49,17 @@ class Comparer:
         self.launches = 0
         #: The latest case that has run in the usual order of a second build, and its result.
         self._usual: tuple[Case, LaunchResult] | None = None
+        #: A case to launch before each launch that has a schedule.
+        self.decoy: Case | None = None
 
     def run(self, case: Case, conditions: Conditions) -> LaunchResult | None:
         """Launch a case. Return None if the check is finished, or the launch was refused or faulted."""
         if self._context.finished:
             return None
+        if self.decoy is not None and isinstance(conditions.order, Schedule):
+            self.run(self.decoy, Conditions())
+            if self._context.finished:
+                return None
         self.launches += 1
         return run_with_reproducer(self._context, case, conditions)
 

@@ -17,7 +17,8 @@ from kernelgate._inputs.cases import Case
 from kernelgate._inputs.shapes import all_shapes
 from kernelgate._judge.check import CheckContext, GateResult
 from kernelgate._judge.schedule import launch_cost, one_case
-from kernelgate._launch.harness import Conditions, Harness
+from kernelgate._launch.harness import Conditions, Harness, LaunchResult
+from kernelgate._launch.image_harness import ImageHarness
 from kernelgate._launch.thread_order import Order
 from kernelgate.receipts._format.outcomes import Outcome
 from kernelgate.receipts._text import counted
@@ -144,10 +145,7 @@ class _Repeats:
         cost, is_served = launch_cost(kernel, shape), shape in kernel.served
         for conditions in self._conditions(cost, is_served=is_served):
             comparer.compare(case, baseline, conditions)
-        if self.schedules and not self._context.finished:
-            is_thorough |= is_served and cost <= _LARGE_COST
-            for schedule in self.schedules.for_latest_call(is_thorough=is_thorough):
-                comparer.compare(case, baseline, Conditions(order=schedule))
+        self._try_schedules(case, baseline, is_thorough=is_thorough or (is_served and cost <= _LARGE_COST))
         if earlier_scratch:
             comparer.compare(case, baseline, Conditions(stale_scratch=earlier_scratch))
         if (is_served and cost <= _LARGE_COST) or self._stale_scratch:
@@ -155,6 +153,25 @@ class _Repeats:
             if other := comparer.run(other_inputs, Conditions()):
                 conditions = Conditions(stale_scratch=other.stale_scratch())
                 comparer.compare(case, baseline, conditions, after_other_inputs=True)
+
+    def _try_schedules(self, case: Case, baseline: LaunchResult, *, is_thorough: bool) -> None:
+        if self.schedules is None or self._context.finished:
+            return
+        kernel, comparer = self._context.kernel, self._comparer
+        is_thorough |= self.schedules.has_new_kernel()
+        chosen = self.schedules.for_latest_call(both_ways=is_thorough)
+        # A workspace that is not ours holds the last launch's values, and to read those too early would change nothing.
+        if (
+            chosen
+            and is_thorough
+            and (self.schedules.has_variables() or not isinstance(self._context.harness, ImageHarness))
+        ):
+            comparer.decoy = one_case(kernel, case.shape, pattern_sets.ordinary(kernel), self._context.seed + 1)
+        try:
+            for schedule in chosen:
+                comparer.compare(case, baseline, Conditions(order=schedule))
+        finally:
+            comparer.decoy = None
 
     def launch_twice(self, case: Case) -> None:
         """Compare a shape's very first launch with its second."""

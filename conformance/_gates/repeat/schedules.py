@@ -1,17 +1,23 @@
 """The part of gate 2 that chooses other schedules for CUDA kernels, and explains an output that one changes."""
 
+import functools
+import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from kernelgate._declare.kernel import Kernel
 from kernelgate._gates.repeat.race_check import RaceCheck
 from kernelgate._launch.schedules import Scheduling
 from kernelgate.runners._api.scheduler import SecondBuild
+from kernelgate.runners._errors import KernelFaultError
 from kernelgate.runners._ptx.schedules import Late, Schedule
+from kernelgate.runners._sources.sources import Source
 
 _BOTH_WAYS = (Late.WARPS, Late.GROUPS, Late.LANES)
 _CASES_WHILE_NEW = 2
+_ASYNCHRONOUS = re.compile(r"async|pipeline|griddep|GridDep|Programmatic|\b(cub|cute|cutlass)\b")
 # What a schedule may find. A race that is lost by itself comes out as the second.
 _REASONS = frozenset({"order-dependent", "unrepeatable", "out-of-bounds"})
 
@@ -73,6 +79,25 @@ _DEPENDENT = Explanation(
 )
 
 
+def may_work_asynchronously(kernel: Kernel, backend: str) -> bool:
+    """Tell from its files whether a kernel may have asynchronous copies or dependent launches, for their controls."""
+    if backend != "cuda" or kernel.framework:
+        return False
+    try:
+        if any(
+            not each.is_text or each.hides_headers or _names_such(each, each.data) for each in kernel.sources(backend)
+        ):
+            return True
+        return b"dependent" in kernel.file.read_bytes()
+    except (KernelFaultError, OSError):
+        return True
+
+
+@functools.lru_cache(maxsize=16)
+def _names_such(source: Source, data: bytes) -> bool:
+    return bool(_ASYNCHRONOUS.search(source.code))
+
+
 class Schedules:
     """Chooses the schedules for each case of one check."""
 
@@ -82,19 +107,22 @@ class Schedules:
         self._cases: Counter[SecondBuild] = Counter()
         scheduling.start_check()
 
-    def for_latest_call(self, *, is_thorough: bool) -> list[Schedule]:
-        """List the schedules for the case that has just run.
+    def has_new_kernel(self) -> bool:
+        """Tell whether the case that has just run has a kernel that few cases have had."""
+        return any(self._cases[kernel] < _CASES_WHILE_NEW for kernel in self._scheduling.kernels())
 
-        It gets both directions if it `is_thorough`, or has a kernel that is still new. Otherwise they take turns.
-        """
-        kernels, chosen = self._scheduling.kernels(), []
-        is_thorough |= any(self._cases[kernel] < _CASES_WHILE_NEW for kernel in kernels)
-        self._cases.update(kernels)
+    def has_variables(self) -> bool:
+        return any(kernel.rewritten.variables for kernel in self._scheduling.kernels())
+
+    def for_latest_call(self, *, both_ways: bool) -> list[Schedule]:
+        """List the schedules for the case that has just run. Unless it gets both, directions take turns."""
+        self._cases.update(self._scheduling.kernels())
+        chosen = []
         for late in self._scheduling.applicable():
             self._turns[late] += 1
             if late not in _BOTH_WAYS:
                 chosen.append(Schedule(late))
-            elif is_thorough:
+            elif both_ways:
                 chosen += [Schedule(late), Schedule(late, is_reversed=True)]
             else:
                 # Not strictly in turn, since shapes come in patterns too.

@@ -2,10 +2,14 @@
 
 import ctypes
 import re
+from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
 
+from kernelgate._judge.request import Request
+from kernelgate._run.controls import controls_for
+from kernelgate.runners._api.device import Capability
 from kernelgate.runners._ptx.schedules import Late
 
 from support.paths import TESTS
@@ -34,6 +38,35 @@ def test_an_access_outside_shared_memory_is_a_finding_though_no_output_changes(p
     (finding,) = repeat_gate(project, Gpu(line=13, overruns=True)).findings
     assert finding.reason == "out-of-bounds"
     assert "reads at byte 256 of an array of 256 bytes, in sum at sum.cu:13" in finding.log
+
+
+def test_a_late_store_shows_in_a_workspace_that_still_holds_the_right_value(project):
+    gpu = Gpu(Late.STORES, 15)
+    gpu.rewritten = replace(gpu.rewritten, variables=["workspace"])
+    (finding,) = repeat_gate(project, gpu).findings
+    assert (finding.reason, finding.lines[1].endswith("sum.cu:15")) == ("order-dependent", True)
+
+
+@pytest.mark.parametrize(
+    ("code", "attribute", "has_controls"),
+    [
+        ("", "", False),
+        ("#include <cub/cub.cuh>", "", True),
+        ('asm("cp.async");', "", True),
+        ("", "dependent=True", True),
+    ],
+)
+def test_the_controls_for_copies_and_launches_go_with_the_kernels_that_may_have_them(
+    project, code, attribute, has_controls
+):
+    project.write("sum.cu", code)
+    kernel = project.declare(f"""
+        @kg.kernel(ref.row_max(dtype="f32"), source="sum.cu", served=[{{"rows": 4, "n": 1}}])
+        def row_max(image):
+            image.sum[1, 1]({attribute})
+        """)
+    names = {fault.name for _, fault in controls_for(kernel, Request("gate2", "cuda", ""), set(Capability))}
+    assert ("fence_left_out" in names, "copy_not_awaited" in names) == (True, has_controls)
 
 
 def test_a_second_build_may_round_in_another_way(project):

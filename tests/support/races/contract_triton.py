@@ -79,8 +79,9 @@ def dependent(x, y, parts, counts, n, is_right: tl.constexpr):
     tl.store(y + tl.program_id(1), tl.sum(tl.load(parts + tl.program_id(1) * PARTS + tl.arange(0, PARTS))))
 
 
-def launch(scratch, x, y, rows, n, kernel, is_right):
-    parts = scratch(4 * rows * BLOCK.value * PARTS.value).view(torch.float32)
+def launch(x, y, rows, n, kernel, is_right):
+    # Not `scratch`, so that it may still hold the last launch's values.
+    parts = x.new_empty(rows * BLOCK.value * PARTS.value)
     counts = torch.zeros(2 * rows, dtype=torch.int32, device=x.device)
     if kernel is dependent:
         produce[PARTS.value, rows](x, parts, n)

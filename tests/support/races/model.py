@@ -35,7 +35,10 @@ PTX = """.version 8.0 .target sm_90 .address_size 64
 
 
 class Gpu(ImageDevice, Scheduler):
-    """Its kernel stores 0. It stores 1 if the site on `line` holds back what `late` names, in one direction."""
+    """Its kernel stores its first input, and loses a race if the site on `line` holds back what `late` names.
+
+    It then stores something else, or what the launch before left in a variable, if it has one.
+    """
 
     info = DeviceInfo("cuda", "model", "a model", "", "", 1024, 1 << 16)
     limits = Limits(1024, (1024, 1024, 64), (1 << 20,) * 3, 1 << 16)
@@ -45,7 +48,7 @@ class Gpu(ImageDevice, Scheduler):
         self.rewritten = rewriting.rewritten(PTX, "sum", "", 32)
         sites = enumerate(self.rewritten.sites)
         self.sites = [number for number, site in sites if site.lines and site.lines[0].number == line]
-        self.schedules = []
+        self.schedules, self.workspace = [], 0
 
     def allocate(self, *request):
         return HostBlock(*request)
@@ -68,11 +71,14 @@ class Gpu(ImageDevice, Scheduler):
 
     def function(self, *, is_second=False):
         def launch(geometry, arguments):
-            value = float(self.rounds_otherwise * 4 + self.is_lost()) if is_second else 0
+            value = own = arguments[1].block.read(0, 4).view(np.float32)[0]
+            if is_second and self.is_lost():
+                value = self.workspace if self.rewritten.variables else value + 1
+            value, self.workspace = value + 4 * (is_second and self.rounds_otherwise), own
             arguments[0].block.write(0, np.full(4, value, np.float32).view(np.uint8))
 
         made = Mock(Function, resources=Resources(1024, 256, 0, 32), launch=launch)
-        made.parameters = [Parameter("y", "pointer", 8)]
+        made.parameters = [Parameter(name, "pointer", 8) for name in "yx"]
         made.name, made.original = "sum", Original("sum", "sum", 1, tuple)
         made.with_code = lambda handle: self.function(is_second=True)
         return made
@@ -96,7 +102,7 @@ def repeat_gate(project, gpu, sizes="4, 64"):
     project.write("sum.cu", "")
     kernel = project.declare(f"""
         @kg.kernel(ref.row_max(dtype="f32"), source="sum.cu", served=[{{"rows": 4, "n": 1}}], dims={{"rows": kg.dim(step=4)}})
-        def row_max(image, y):
-            image.sum[{sizes}](y)
+        def row_max(image, x, y):
+            image.sum[{sizes}](y, x)
         """)
     return gate.run(CheckContext(ImageHarness(kernel, {}, gpu, Heartbeat()), 7))
