@@ -6,14 +6,25 @@ for at a barrier. No fence is asked of the reader.
 
 from collections.abc import Iterable
 
-from kernelgate.runners._ptx.reading import Statement
+from kernelgate.runners._ptx.reading import REGISTER, Statement
 from kernelgate.runners._ptx.schedules import Late
-from kernelgate.runners._ptx.writing import ADDRESS, IF, OTHER_ADDRESS, Editor, call, test, test_schedule, wide_address
+from kernelgate.runners._ptx.writing import (
+    ADDRESS,
+    IF,
+    OTHER_ADDRESS,
+    WORD,
+    Editor,
+    call,
+    test,
+    test_schedule,
+    wide_address,
+)
 
 _STRONG = ("volatile", "relaxed", "acquire", "release", "mmio", "cv")
 _ATOMIC_SITE = 0xFFFFFFFF
 _FENCES_LEFT = "%kg_fences_left"
 _MOST_PAUSES = 8
+_ARITHMETIC = ("mov", "cvt", "cvta", "add", "sub", "mul", "mad", "shl", "shr", "and", "or", "setp", "selp", "ld.param")
 
 
 def may_hand_over(statements: Iterable[Statement]) -> bool:
@@ -44,6 +55,59 @@ def add_late_stores(editor: Editor) -> None:
         else:
             site = editor.site("of the store", each, Late.STORES) if each.is_a("st") else _ATOMIC_SITE
             editor.before[index].append(call("before_store", (ADDRESS, each.nbytes, site)))
+
+
+def add_late_atomics(editor: Editor) -> None:
+    """Let an atomic whose result nobody uses come after the signal that follows it, if no fence is between them."""
+    statements = editor.statements
+    read = {name for each in statements for name in REGISTER.findall(" ".join(_sources(each)))}
+    signal: int | None = None
+    for index, each in enumerate(statements):
+        if index == signal:
+            continue  # What another waits behind stays where it is.
+        is_blind = each.is_a("red") or (each.is_a("atom") and read.isdisjoint(REGISTER.findall(each.operands[0])))
+        if not (is_blind and _is_signal(each)) or (signal := _next_signal(statements, index)) is None:
+            continue
+        held, site = f"%kg_held{index}", editor.site("of the atomic", each, Late.STORES)
+        issue = f"{each.opcode} {', '.join(each.operands)};"
+        editor.start.append(f".reg .pred {held};")
+        editor.before[index] += [
+            test_schedule(Late.STORES, each.guard),
+            call("holds_atomic", (site,), WORD),
+            f"{test('ne.u32', WORD, 0, IF)} mov.pred {held}, {IF};",
+        ]
+        editor.skip_where_set(index)
+        # Two accesses of one address keep their order.
+        editor.before[signal][:0] = [
+            f"{wide_address(each.addresses[0])} mov.u64 {OTHER_ADDRESS}, {ADDRESS};",
+            f"{wide_address(statements[signal].addresses[0])} {test('eq.u64', ADDRESS, OTHER_ADDRESS, held)}",
+            f"@{IF} {issue} xor.pred {held}, {held}, {IF};",
+        ]
+        editor.after[signal] += [f"mov.pred {IF}, {held};", call("pause_by_group"), f"@{held} {issue}"]
+
+
+def _is_signal(statement: Statement) -> bool:
+    is_write = statement.is_a("atom", "red") or (statement.is_a("st") and statement.has(*_STRONG))
+    return is_write and _is_global(statement) and not statement.has("release", "acquire", "acq_rel")
+
+
+def _next_signal(statements: list[Statement], index: int) -> int | None:
+    """Find the next instruction that touches memory, if it is a signal and only arithmetic comes before it."""
+    first = statements[index]
+    needed = set(REGISTER.findall(" ".join(first.operands)))
+    for later in range(index + 1, len(statements)):
+        each = statements[later]
+        if each.operands and not each.is_a("red", "st") and needed & set(REGISTER.findall(each.operands[0])):
+            return None
+        if _is_signal(each):
+            return later
+        if not each.is_a(*_ARITHMETIC):
+            return None
+    return None
+
+
+def _sources(statement: Statement) -> tuple[str, ...]:
+    return statement.operands[1:] if statement.is_a("atom", "mov") else statement.operands
 
 
 def _is_global(statement: Statement) -> bool:

@@ -10,6 +10,8 @@ from typing import NamedTuple
 WORD = r"[A-Za-z_$][\w$]*"
 #: Matches the name of a variable, a function or a label, and no register or directive.
 NAME = re.compile(rf"(?<![\w$.%])({WORD})(?![\w$.])")
+#: Matches a register too.
+REGISTER = re.compile(r"[%A-Za-z_$][\w$]*")
 HEADER = re.compile(r"\.(?:version\s+[\d.]+|target\s+\w+(?:\s*,\s*\w+)*|address_size\s+\d+)")
 FUNCTION = re.compile(rf"\.(?:entry|func)\b\s*(?:\.attribute\s*\(.*?\)\s*\)\s*)?(?:\([^)]*\)\s*)?({WORD})")
 

@@ -94,6 +94,7 @@ def rewritten(ptx: str, symbol: str, support: str, registers: int, *, is_by_thre
             shared_bounds.add_bounds_checks(editor, arrays)
         if may_hand_over:
             late_stores.add_late_stores(editor)
+            late_stores.add_late_atomics(editor)
         late_copies.add_late_copies(editor)
         if may_keep_loads:
             late_copies.add_late_loads(editor)

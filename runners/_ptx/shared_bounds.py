@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from kernelgate.runners._ptx.late_copies import is_small_copy
-from kernelgate.runners._ptx.reading import NAME, Statement, base_and_offset, type_bytes
+from kernelgate.runners._ptx.reading import NAME, REGISTER, Statement, base_and_offset, type_bytes
 from kernelgate.runners._ptx.writing import ADDRESS, IF, KERNEL, OTHER_WORD, TABLE, WORD, Editor, test
 
 #: Each array's size in bytes, or None if the launch gives it.
@@ -17,7 +17,6 @@ _DYNAMIC = "%dynamic_smem_size"
 # The operands that may be a pointer where the result is one.
 _POINTER_OPERANDS = {"mov": (1,), "cvt": (1,), "cvta": (1,), "add": (1, 2), "sub": (1,), "mad": (3,), "selp": (1, 2)}
 _POINTER_OPERANDS |= {"and": (1, 2), "or": (1, 2), "xor": (1, 2)}
-_REGISTER = re.compile(r"[%A-Za-z_$][\w$]*")
 # Stands for a pointer that may come from anywhere.
 _ANY = ""
 
@@ -74,7 +73,7 @@ def _outermost(statements: list[Statement]) -> list[int]:
         if each.is_label or each.is_a("bra", "brx", "ret", "exit", "trap", "call"):
             open_runs = {}
         elif open_runs and each.operands and not each.operands[0].startswith("["):
-            changed = set(_REGISTER.findall(each.operands[0]))
+            changed = set(REGISTER.findall(each.operands[0]))
             open_runs = {key: run for key, run in open_runs.items() if changed.isdisjoint(key[:2])}
     return sorted({index for run in runs for _, index in (min(run), max(run))})
 
@@ -106,7 +105,7 @@ def _origins(statements: list[Statement], arrays: Arrays) -> dict[str, set[str]]
     for each in statements:
         if each.operands and not each.operands[0].startswith("[") and not each.is_a("bra", "bar", "barrier"):
             sources = _pointer_sources(each)
-            for target in _REGISTER.findall(each.operands[0]):
+            for target in REGISTER.findall(each.operands[0]):
                 definitions.append((target, sources, each.is_a("selp")))
                 for source in sources:
                     users[source].append(target)

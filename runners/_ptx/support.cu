@@ -131,9 +131,21 @@ INLINE Line* line_of(u64 key) { return S.table->lines + (key >> 40) % LINES; }
 INLINE unsigned end_word(u64 address, unsigned nbytes) { return min(4u, ((unsigned)address % 16 + nbytes + 3) / 4); }
 INLINE unsigned fences_of(unsigned counter) { return ((volatile unsigned*)S.table->fences)[counter]; }
 
-// Groups get there at different times, or a fence behind the flag would look like one before it.
+// Groups go on at different times, or what they do behind the flag would look as if it came before.
+CALLED void kernelgate_pause_by_group() {
+    if (is_sampled()) spin((mixed(group()) >> 60) * CYCLES_A_RANK);
+}
+
+INLINE bool takes_a_pause() {
+    if (!is_sampled() || calls_of_warp() >= 8) return false;
+    calls_of_warp() = calls_of_warp() + 1;
+    return true;
+}
+
+CALLED unsigned kernelgate_holds_atomic(unsigned site) { return is_chosen(site) && takes_a_pause(); }
+
 CALLED void kernelgate_before_fence(unsigned may_pause) {
-    if (may_pause && is_sampled()) spin((mixed(group()) >> 60) * CYCLES_A_RANK);
+    if (may_pause) kernelgate_pause_by_group();
     atomicAdd(S.table->fences + group_counter(), 1);
     __threadfence();
 }
@@ -165,10 +177,7 @@ CALLED void kernelgate_before_store(u64 address, unsigned nbytes, unsigned site)
     __threadfence();
     // The first warp is mostly the one that signals, and must not get there first. A pause after a barrier cannot show
     // that, since the next group's barriers hold it back as long.
-    if (is_late && thread() >= 32 && is_sampled() && calls_of_warp() < 8) {
-        calls_of_warp() = calls_of_warp() + 1;
-        spin(32 * CYCLES_A_RANK);
-    }
+    if (is_late && thread() >= 32 && takes_a_pause()) spin(32 * CYCLES_A_RANK);
 }
 
 // Returns where to load from instead, or 0. A strong load is never torn, nor older than one before it.

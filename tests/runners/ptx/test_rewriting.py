@@ -91,6 +91,23 @@ def test_only_a_fence_or_a_release_beyond_the_group_publishes_its_stores(instruc
     assert ("kernelgate_before_store" in text, "kernelgate_before_fence" in text) == (True, publishes)
 
 
+@pytest.mark.parametrize(
+    ("between", "signal", "is_held"),
+    [
+        ("add.s64 %rd2, %rd3, 4;", "atom.global.inc.u32 %r3, [%rd2], 9;", True),
+        ("", "st.volatile.global.u32 [%rd2], 1;", True),
+        ("", "atom.acq_rel.gpu.global.inc.u32 %r3, [%rd2], 9;", False),
+        ("membar.gl;", "atom.global.inc.u32 %r3, [%rd2], 9;", False),
+        ("again:", "atom.global.inc.u32 %r3, [%rd2], 9;", False),
+        ("add.s64 %rd1, %rd1, 4;", "atom.global.inc.u32 %r3, [%rd1], 9;", False),
+        ("", "atom.global.add.u32 %r3, [%rd2], %r1;", False),
+    ],
+)
+def test_an_atomic_is_held_behind_a_signal_only_if_nothing_orders_them(between, signal, is_held):
+    found = sites(f"atom.global.max.s32 %r1, [%rd1], %r2; {between} {signal}", Late.STORES)
+    assert ("of the atomic" in found) == is_held
+
+
 def test_the_next_launch_starts_early_only_once_the_one_in_front_has_ended():
     text = rewritten("bar.sync 0; griddepcontrol.wait; bar.sync 0;").text
     assert re.findall(r"griddepcontrol\.(\w+)", text) == ["wait", "launch_dependents"]

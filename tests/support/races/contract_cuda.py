@@ -38,6 +38,7 @@ for each in ("parts_with_trigger", "parts_with_last_trigger", "parts_without_tri
 declare("specialised", 384)
 declare("matrix_tile_reused")
 declare("ticket_for_vectors", parts=4, first="clear")
+declare("ticket_behind_an_atomic", parts=4, first="clear_both")
 declare("halves_race", 256)
 declare("warp_tail", 64)
 declare("lane_broadcast", 32)

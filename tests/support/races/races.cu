@@ -39,6 +39,7 @@ template <bool IS_SAFE_TO_REPEAT = true> __device__ float block_sum(float value)
 }
 
 KERNEL(clear) { counts[ROW] = 0; }
+KERNEL(clear_both) { counts[ROW] = parts[ROW] = 0; }
 
 // ---- Warps ----
 
@@ -274,6 +275,15 @@ KERNEL(ticket_in_a_variable) {
     parts[ROW * PARTS + PART] = sum;
     if (RIGHT) __threadfence();
     if (atomicInc((unsigned*)tickets + ROW, PARTS - 1) == PARTS - 1) add_parts(y, parts);
+}
+
+KERNEL(ticket_behind_an_atomic) {
+    int* const total = (int*)parts + ROW;
+    const float sum = block_sum(own_sum(x, n));
+    if (T != 0) return;
+    atomicAdd(total, fixed(sum));
+    if (RIGHT) __threadfence();
+    if (atomicAdd(counts + ROW, 1) == PARTS - 1) y[ROW] = *(volatile int*)total / 1024.0f;
 }
 
 // Each thread hands over two bytes, and the last block reads sixteen at a time.
