@@ -1,8 +1,8 @@
 """Measure the host memory that each gate takes for KernelBench's models, beyond that of the idle process.
 
-Each problem and size has a process of its own, with a worker's settings. It first checks the problem at a tiny size,
-so that imports and PyTorch's own start-up count as idle. On the CPU, the peak includes the kernel's buffers and
-whatever the model itself allocates.
+Each problem and batch size has a process of its own, with a worker's settings. It first checks the problem at a tiny
+size, so that imports and PyTorch's own start-up count as idle. On the CPU, the peak includes the kernel's buffers
+and whatever the model itself allocates.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import math
 import multiprocessing
 import os
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from kernelbench import problems
@@ -19,11 +20,10 @@ from kernelbench import problems
 from kernelgate._cli.check import add_problem_arguments, job_for
 from kernelgate._judge.request import Request, Settings
 from kernelgate._launch.heartbeat import Heartbeat
-from kernelgate._problems.problem import Problem, declare_against_itself
+from kernelgate._problems.job import Scaled
+from kernelgate._problems.problem import Problem, declare_against_itself, load_problem
 from kernelgate._run.checker import Checker
 from kernelgate._run.worker import TUNING
-
-TINY = 1 << 12
 
 
 def resident(field):
@@ -38,14 +38,12 @@ def idle():
     return resident("VmRSS")
 
 
-def measure(path, elements, arguments):
+def measure(path, batch, arguments):
     checker = Checker(Settings(arguments.seed), Heartbeat())
-
-    def job(size):
-        return job_for(path, argparse.Namespace(**{**vars(arguments), "max_elements": size}))
-
-    checker.check(tiny := declare_against_itself(job(TINY)), Request("gate3", *tiny.backends))
-    problem = Problem(sized := job(elements))
+    scaled_down = job_for(path, arguments)
+    checker.check(tiny := declare_against_itself(scaled_down), Request("gate3", *tiny.backends))
+    written = load_problem(path, {}).batch_size
+    problem = Problem(sized := replace(scaled_down, scaled={"batch_size": Scaled(written, batch)}))
     inputs, before = problem.draw_inputs(), idle()
     problem.reference.requires_grad_(False)(*inputs)
     peaks = {"model": (resident("VmHWM") - before, "")}
@@ -71,18 +69,19 @@ def main():
     parser.add_argument("checkout", type=Path, help="of ScalingIntelligence/KernelBench")
     parser.add_argument("--level", type=int, default=2)
     parser.add_argument("--only", type=int, nargs="+", default=[1], metavar="N", help="the problems (default: 1)")
-    parser.add_argument("--sizes", type=int, nargs="+", default=[22, 24, 26], help="log2 of each --max-elements")
+    parser.add_argument("--batches", type=int, nargs="+", default=[2, 8, 32], help="each replaces batch_size")
     parser.add_argument("--gates", type=int, nargs="+", default=[1, 2, 3, 4])
     add_problem_arguments(parser)
+    parser.set_defaults(max_elements=1 << 12)
     arguments = parser.parse_args()
     paths = problems(arguments.checkout, arguments.level)
     if missing := set(arguments.only) - paths.keys():
         parser.error(f"{arguments.checkout} has no problem {min(missing)} in KernelBench/level{arguments.level}")
     os.environ.update(TUNING)
     for number in arguments.only:
-        for size in arguments.sizes:
+        for batch in arguments.batches:
             process = multiprocessing.get_context("spawn").Process(
-                target=measure, args=(paths[number], 1 << size, arguments)
+                target=measure, args=(paths[number], batch, arguments)
             )
             process.start()
             process.join()
