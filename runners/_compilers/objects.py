@@ -27,7 +27,7 @@ from kernelgate.runners._sources.sources import CUDA_SUFFIXES, Source, decode, f
 
 _ADDITION = "kernelgate-addition-"
 _LOG_CHARACTERS = 6000
-_LINK_OPTION = re.compile(r"-[lL].*|-Wl,.*|-Xlinker.*|[^-].*\.(a|o|so(\.\d+)*)")
+_LINK_OPTION = re.compile(r"(?!-lineinfo$)-[lL].*|-Wl,.*|-Xlinker.*|[^-].*\.(a|o|so(\.\d+)*)")
 _ARCHITECTURE = re.compile(r"-(arch|gencode)\b|--(gpu-architecture|generate-code)\b")
 _CANNOT_BUILD = re.compile(
     r"Unsupported gpu architecture.*|unsupported (GNU|clang) version.*|Failed to preprocess host compiler.*"
