@@ -52,6 +52,8 @@ class Scheduling:
         #: Why a kernel has no second build, and those that ran as they are in a call with a schedule.
         self._failures: dict[Original, str] = {}
         self._unchecked: dict[Original, None] = {}
+        #: Those that have whole PTX, and whose second build failed all the same.
+        self._broken: set[Original] = set()
 
     def start_check(self) -> None:
         """Forget what ran in earlier checks, and keep what is built."""
@@ -60,6 +62,11 @@ class Scheduling:
     @property
     def has_run(self) -> bool:
         return bool(self._checked)
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether a kernel went unchecked that should have had a second build."""
+        return not self._broken.isdisjoint(self._unchecked)
 
     @property
     def gaps(self) -> list[str]:
@@ -144,6 +151,8 @@ class Scheduling:
                 raise
             except (KernelFaultError, UnavailableError, ImageError) as error:
                 self._builds[original], self._failures[original] = None, ": ".join(str(error).splitlines()[:2])
+                if isinstance(error, KernelFaultError):
+                    self._broken.add(original)
         return self._builds[original]
 
     def _overtaken(self, schedule: Schedule) -> dict[SecondBuild, Overtaken]:

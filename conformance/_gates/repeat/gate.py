@@ -100,7 +100,8 @@ def run(context: CheckContext) -> GateResult:
         invariance,
         streams,
     )
-    outcome = Outcome.UNPROVEN if gaps else Outcome.PASS
+    scheduling = context.harness.scheduling
+    outcome = Outcome.UNPROVEN if gaps or (scheduling and scheduling.has_failed) else Outcome.PASS
     result = context.report(outcome, notes, shapes=len(repeats.shapes), launches=repeats.launches, **races.figures)
     return replace(result, undecided=races.undecided)
 

@@ -40,7 +40,9 @@ def assembled(ptx: str, architecture: str, cache: Path) -> bytes:
         return ptxas.assemble(ptx, _NAME, architecture, cache)
     except UnavailableError:
         return ptx.encode()
-    except CompileError:
+    except CompileError as error:
+        if "Unresolved extern" in str(error):
+            raise UnavailableError("its device code is linked from several files") from None
         # Optimising, it may run out of predicates where lanes that have slept go on to vote.
         return ptxas.assemble(ptx, _NAME, architecture, cache, "-O0")
 
@@ -114,11 +116,15 @@ class CudaScheduler(Scheduler):
         fitting = [each for each in modules if target.fullmatch(ptxas.target_of(each) or "")]
         registers = function_attribute(first, "NUM_REGS")
         try:
-            if (ptx := rewriting.module_with(original.symbol, fitting)) is None:
-                raise UnavailableError(f"it comes with no PTX; build that in, as with -arch={self._architecture}")
+            ptx = rewriting.module_with(original.symbol, fitting)
+        except (ValueError, IndexError) as error:
+            raise UnavailableError(f"its PTX cannot be singled out: {error}") from None
+        if ptx is None:
+            raise UnavailableError(f"it comes with no PTX; build that in, as with -arch={self._architecture}")
+        try:
             return rewriting.rewritten(ptx, original.symbol, support, registers, is_by_thread=original.is_by_thread)
         except (ValueError, IndexError) as error:
-            raise UnavailableError(f"its PTX cannot be rewritten: {error}") from None
+            raise KernelFaultError("compile-error", f"its PTX cannot be rewritten: {error}") from None
 
 
 def _share_variables(first: Any, second: Any, rewritten: Rewritten) -> _Addresses:

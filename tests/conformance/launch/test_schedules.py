@@ -84,7 +84,13 @@ def test_only_schedules_that_could_matter_are_run(project, sizes, late):
     assert {schedule.late for schedule in gpu.schedules} == late
 
 
-def test_a_kernel_that_cannot_be_rewritten_passes_and_says_so(project):
+def test_a_second_build_that_fails_leaves_the_gate_unproven(project):
+    result = repeat_gate(project, Gpu(Late.WARPS, 12, builds=False))
+    assert (result.outcome, result.findings, result.figures["race_check"]) == ("unproven", [], "not run")
+    assert "sum in one schedule only, since its PTX cannot be rewritten" in result.detail
+
+
+def test_a_kernel_with_no_ptx_passes_and_says_so(project):
     result = repeat_gate(project, Gpu(Late.WARPS, 12, has_ptx=False))
     assert (result.outcome, result.findings, result.figures["race_check"]) == ("pass", [], "not run")
     assert "sum in one schedule only, since it comes with no PTX" in result.detail

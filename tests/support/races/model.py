@@ -10,7 +10,7 @@ from kernelgate._launch.heartbeat import Heartbeat
 from kernelgate._launch.image_harness import ImageHarness
 from kernelgate.runners._api.device import DeviceInfo, Function, ImageDevice, Limits, Parameter, Resources
 from kernelgate.runners._api.scheduler import Original, Overrun, Scheduler, SecondBuild
-from kernelgate.runners._errors import UnavailableError
+from kernelgate.runners._errors import KernelFaultError, UnavailableError
 from kernelgate.runners._memory.host import HostBlock
 from kernelgate.runners._ptx import rewriting
 from kernelgate.runners._ptx.schedules import Late
@@ -43,7 +43,8 @@ class Gpu(ImageDevice, Scheduler):
     info = DeviceInfo("cuda", "model", "a model", "", "", 1024, 1 << 16)
     limits = Limits(1024, (1024, 1024, 64), (1 << 20,) * 3, 1 << 16)
 
-    def __init__(self, late=None, line=0, *, overruns=False, rounds_otherwise=False, has_ptx=True):
+    def __init__(self, late=None, line=0, *, overruns=False, rounds_otherwise=False, has_ptx=True, builds=True):
+        self.builds = builds
         self.late, self.overruns, self.rounds_otherwise, self.has_ptx = late, overruns, rounds_otherwise, has_ptx
         self.rewritten = rewriting.rewritten(PTX, "sum", "", 32)
         sites = enumerate(self.rewritten.sites)
@@ -66,6 +67,8 @@ class Gpu(ImageDevice, Scheduler):
         if isinstance(source, Original):
             if not self.has_ptx:
                 raise UnavailableError("it comes with no PTX")
+            if not self.builds:
+                raise KernelFaultError("compile-error", "its PTX cannot be rewritten")
             return SecondBuild(source, cache, 2, self.rewritten)
         return Mock(function=lambda name: self.function(), listed_name=lambda function: "sum", alignment=128)
 
