@@ -20,4 +20,5 @@ def need(*programs):
 def intel_opencl_site():
     """Return the folder that, on Python's path, stands for having installed the extra `intel-opencl`."""
     prefix = Path(os.environ.get("KERNELGATE_INTEL_OPENCL", Path(sys.prefix, "intel-opencl")))
-    return next(prefix.glob("lib/python*/site-packages"), None) or pytest.skip("Intel's CPU runtime is not installed")
+    # Debian's pip installs below `local`, into `dist-packages`.
+    return next(prefix.glob("**/python*/*-packages"), None) or pytest.skip("Intel's CPU runtime is not installed")
