@@ -147,9 +147,8 @@ def _check_addition(backend: str, runner: object, others: dict[str, Runner]) -> 
         for each in backends:
             if each not in BACKENDS or each not in runner.drivers:
                 raise ValueError(f"it runs {suffix} files on {each}, which needs a driver and an entry point")
-            # Other packages could take these two's files before they were built in, and so still may.
             for other in others.values():
-                if other is not runner and other not in (HIP, METAL) and each in other.suffixes.get(suffix, ()):
+                if other is not runner and each in other.suffixes.get(suffix, ()):
                     raise ValueError(f"{other.name} runs {suffix} files on {each} already")
 
 
