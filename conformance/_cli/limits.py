@@ -46,9 +46,9 @@ from kernelgate.runners._api.device import Triple
 from kernelgate.runners._chips.serving import bare_target, by_number, loadable_ptx, no_code, serving
 from kernelgate.runners._chips.survey import Query, Survey
 from kernelgate.runners._chips.table import Chip
-from kernelgate.runners._images import names
 from kernelgate.runners._images.reading import codes
 from kernelgate.runners._images.records import Code, ImageError
+from kernelgate.runners._images.symbols import answers_to, readable
 
 _NAMES_SHOWN = 5
 
@@ -82,7 +82,7 @@ def run(arguments: argparse.Namespace) -> int:
     except ImageError as error:
         raise InputError(str(error)) from None
     _require_kernel(survey, arguments.image)
-    survey.rows.sort(key=lambda row: (by_number(row.chip), names.readable(row.usage.name)))
+    survey.rows.sort(key=lambda row: (by_number(row.chip), readable(row.usage.name)))
     image = str(arguments.image)
     gaps = list(_gaps(survey, image))
     problems = [gap.message for gap in gaps if gap.fails]
@@ -112,9 +112,9 @@ def _query(arguments: argparse.Namespace) -> Query:
 def _require_kernel(survey: Survey, image: Path) -> None:
     """Raise an `InputError`, with the nearest names, if --kernel matches none of the image's kernels."""
     written = survey.query.kernel
-    if written is None or not survey.symbols or any(names.answers_to(each, written) for each in survey.symbols):
+    if written is None or not survey.symbols or any(answers_to(each, written) for each in survey.symbols):
         return
-    known = sorted(set(map(names.readable, survey.symbols)))
+    known = sorted(set(map(readable, survey.symbols)))
     near = [name for name in known if written in name] or difflib.get_close_matches(written, known)
     hint = f"near it are {_name_list(near)}" if near else f"it has {_name_list(known)}"
     raise InputError(f"{image}: it has no kernel {written!r}; {hint}")
@@ -166,7 +166,7 @@ def _gaps_on_chip(survey: Survey, image: str, chip: Chip, needs_every_kernel: bo
 
 def _kernel_list(symbols: list[str]) -> str:
     # A library may have thousands, so demangle only those that are shown.
-    listing = _name_list([*map(names.readable, symbols[:_NAMES_SHOWN]), *symbols[_NAMES_SHOWN:]])
+    listing = _name_list([*map(readable, symbols[:_NAMES_SHOWN]), *symbols[_NAMES_SHOWN:]])
     return listing if len(symbols) == 1 else f"{len(symbols)} kernels: {listing}"
 
 

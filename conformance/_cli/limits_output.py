@@ -13,8 +13,8 @@ from kernelgate.receipts._render.escaping import one_line
 from kernelgate.receipts._text import counted
 from kernelgate.runners._api.limits import Demand
 from kernelgate.runners._chips.survey import KernelOnChip
-from kernelgate.runners._images import names
 from kernelgate.runners._images.records import Usage
+from kernelgate.runners._images.symbols import readable
 
 _JSON_VERSION = 1
 _ALIGNED_LEFT = ("chip", "code", "nearest limit")
@@ -85,7 +85,7 @@ def _write_rows(report: LimitsReport) -> None:
         return one_line("  ".join(_aligned(name, texts[name] or "-", width) for name, width in widths.items()))
 
     lines = {key: padded(each) for key, each in cells.items()}
-    kernel = functools.cache(lambda symbol: one_line(names.readable(symbol) or "?"))
+    kernel = functools.cache(lambda symbol: one_line(readable(symbol) or "?"))
     print(padded({name: name for name in columns}), "kernel", sep="  ")
     for key, row in zip(keys, report.rows, strict=True):
         print(f"{lines[key]}  {kernel(row.usage.name)}")
@@ -104,7 +104,7 @@ def _broken_rules(report: LimitsReport) -> Iterator[str]:
         if row.fit is None:
             continue
         for demand in row.fit.broken:
-            yield f"{names.readable(row.usage.name)} on {row.chip}: {demand.message} [{demand.rule}]"
+            yield f"{readable(row.usage.name)} on {row.chip}: {demand.message} [{demand.rule}]"
 
 
 def _cells(row: KernelOnChip, is_launch: bool) -> dict[str, str]:
@@ -142,7 +142,7 @@ def _nearest(demand: Demand) -> str:
 def _kernel_json(row: KernelOnChip) -> dict[str, Any]:
     usage, launch, fit = row.usage, row.launch, row.fit
     return {
-        "name": names.readable(usage.name),
+        "name": readable(usage.name),
         "symbol": usage.name,
         "chip": row.chip,
         "target": row.code.chip,

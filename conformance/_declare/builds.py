@@ -24,6 +24,7 @@ from kernelgate.runners._registry import (
     installed,
     source_runners,
 )
+from kernelgate.runners._sources.metal import may_define
 from kernelgate.runners._sources.sources import CUDA_SUFFIXES, HOST_SUFFIXES, Source
 
 # The names of files whose contents must tell what they are for: libraries, objects, executables and ocloc's output.
@@ -166,8 +167,7 @@ def read_pipelines(given: object, builds: Mapping[str, Build]) -> dict[str, dict
                 f"pipelines[{name!r}] needs shared_bytes, which may be 0, and may have max_threads, "
                 "as a positive integer or a dict of them by chip"
             )
-        sources = (Source(path, (), path.parent) for path in paths)
-        if not any(source.mentions(str(name).partition("(")[0]) or source.macro_includers for source in sources):
+        if not any(may_define(Source(path, (), path.parent), str(name)) for path in paths):
             raise DeclarationError(
                 f"pipelines names {name!r}, which is not in {', '.join(path.name for path in paths)}"
             )

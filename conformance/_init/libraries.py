@@ -7,7 +7,7 @@ from kernelgate._init.functions import Contents, Function
 from kernelgate._project.settings import InputError
 from kernelgate.runners._api.device import Parameter
 from kernelgate.runners._images.records import ImageError
-from kernelgate.runners._images.symbols import spelled
+from kernelgate.runners._images.symbols import name_and_types
 from kernelgate.runners._libraries.dwarf import from_dwarf
 from kernelgate.runners._libraries.exports import exports_of
 from kernelgate.runners._libraries.gpu_code import backend_of, kernel_names
@@ -24,7 +24,7 @@ def read_library(path: Path, only: list[str]) -> Contents:
         exported, backend, kernels = exports_of(path).functions, backend_of(path), kernel_names(path)
     except ImageError as error:
         raise InputError(str(error)) from None
-    own = {symbol: spelled(symbol) for symbol in sorted(exported, key=exported.__getitem__)}
+    own = {symbol: name_and_types(symbol) for symbol in sorted(exported, key=exported.__getitem__)}
     own = {symbol: each for symbol, each in own.items() if each[0] not in kernels and not _NOT_ITS_OWN.match(each[0])}
     functions = [Function(name, None, is_kernel=True) for name in sorted(kernels)]
     for symbol, (name, types) in own.items():

@@ -164,5 +164,12 @@ def attribute_demands(geometry: Geometry, room: Room, where: str) -> Iterator[De
         yield Demand.at_most("cooperative", groups, most, message)
 
 
+def not_opted_in(name: str, dynamic_bytes: int, allowed: int) -> KernelFaultError:
+    """Make the fault for a launch with more dynamic shared memory than CUDA host code has asked for."""
+    usage = f"{dynamic_bytes} bytes of dynamic shared memory, and may have {allowed}"
+    advice = "host code must first raise cudaFuncAttributeMaxDynamicSharedMemorySize"
+    return KernelFaultError("shared-memory", f"{name} is launched with {usage}; {advice}")
+
+
 def round_up(number: int, multiple: int) -> int:
     return -(-number // multiple) * multiple

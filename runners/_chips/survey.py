@@ -11,9 +11,9 @@ from kernelgate.runners._api.device import Geometry, Triple
 from kernelgate.runners._chips import serving
 from kernelgate.runners._chips.rules import Fit, fit, most_threads
 from kernelgate.runners._chips.table import Chip
-from kernelgate.runners._images import names
 from kernelgate.runners._images.reading import ptx_kernels, usages
 from kernelgate.runners._images.records import Code, Usage
+from kernelgate.runners._images.symbols import answers_to
 
 _fields_that_rules_read = operator.attrgetter(
     *(each.name for each in dataclasses.fields(Usage) if each.name not in ("name", "parameters", "spill_bytes"))
@@ -117,7 +117,7 @@ class Survey:
             found = []
         self.symbols.update(usage.name for usage in found)
         written = self.query.kernel
-        return [usage for usage in found if written is None or names.answers_to(usage.name, written)]
+        return [usage for usage in found if written is None or answers_to(usage.name, written)]
 
     def _row(self, code: Code, usage: Usage, chip: Chip | None) -> KernelOnChip:
         if chip is None:

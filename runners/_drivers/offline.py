@@ -20,7 +20,8 @@ from kernelgate.runners._compilers.templates import instantiate
 from kernelgate.runners._errors import KernelFaultError, UnavailableError
 from kernelgate.runners._images.reading import codes, ptx_kernels, usages
 from kernelgate.runners._images.records import Code, ImageError, Usage
-from kernelgate.runners._images.symbols import matching, name_of, with_kinds
+from kernelgate.runners._images.symbols import matching, name_of, only_match, with_kinds
+from kernelgate.runners._sources.metal import may_define, without_constants
 from kernelgate.runners._sources.sources import CUDA_SUFFIXES, Source
 from kernelgate.runners._sources.text import decode_text
 
@@ -135,13 +136,12 @@ class _CompiledImage(ChipImage):
         return ChipFunction(name, overridden, self._parameters(name, found[0]))
 
     def _find(self, name: str) -> list[Usage]:
-        symbols = matching(name, {*self._usages, *self._ptx})
-        if len(symbols) == 1:
-            return self._usages_of(symbols[0])
-        if self._source.path.suffix in (*CUDA_SUFFIXES, ".hip"):
+        symbols = {*self._usages, *self._ptx}
+        # Only the compiler can choose among the overloads of a source.
+        if self._source.path.suffix in (*CUDA_SUFFIXES, ".hip") and len(matching(name, symbols)) != 1:
             return self._instantiate(name)
-        if symbols:
-            raise KernelFaultError("bad-launch", f"{name} is overloaded; name one of {', '.join(symbols)}")
+        if symbol := only_match(name, symbols):
+            return self._usages_of(symbol)
         self._fail_if_built_for_other_chips(name)
         return []
 
@@ -217,20 +217,20 @@ class _MetalImage(ChipImage):
 
     def __init__(self, source: Source, chip: Chip, pipelines: Mapping[str, Mapping[str, Any]]) -> None:
         self._source, self._chip = source, chip
-        self._pipelines = {name: entry for name, entry in pipelines.items() if _may_define(source, name)}
+        self._pipelines = {name: entry for name, entry in pipelines.items() if may_define(source, name)}
         self.compilers, self.digests = {"the figures in pipelines="}, {}
 
     def names(self) -> list[str]:
         plain = re.sub(r"\btemplate\s*<[^;{]*", "", self._source.code)
-        return sorted({*(name.partition("(")[0] for name in self._pipelines), *_METAL_KERNEL.findall(plain)})
+        return sorted({*map(without_constants, self._pipelines), *_METAL_KERNEL.findall(plain)})
 
     def listed_name(self, function: Function) -> str:
-        return function.name.partition("(")[0]
+        return without_constants(function.name)
 
     def function(self, name: str) -> Function | None:
         if name not in self._pipelines:
             # A template's instance gets its name in quotes, from [[host_name]].
-            if (plain := name.partition("(")[0]) in self.names() or f'"{plain}"' in self._source.code:
+            if (plain := without_constants(name)) in self.names() or f'"{plain}"' in self._source.code:
                 advice = "gate 5 prints one on a Mac"
                 raise KernelFaultError("bad-launch", f"pipelines= has no entry for {name}; {advice}")
             return None
@@ -238,10 +238,6 @@ class _MetalImage(ChipImage):
         limit = entry.get("max_threads")
         recorded = limit.get(self._chip.name) if isinstance(limit, Mapping) else limit
         return ChipFunction(name, [Usage(name, shared_bytes=entry["shared_bytes"], max_threads=recorded)], None)
-
-
-def _may_define(source: Source, name: str) -> bool:
-    return source.mentions(name.partition("(")[0]) or source.has_unknown_code
 
 
 @functools.lru_cache(maxsize=32)

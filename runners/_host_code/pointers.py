@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kernelgate.runners._compilers.signatures import unclashing
-from kernelgate.runners._images.symbols import unqualified_name
+from kernelgate.runners._images.symbols import base_name
 from kernelgate.runners._sources.functions import DeclaredFunction, functions_in, is_name
 from kernelgate.runners._sources.sources import Source, decode
 
@@ -68,7 +68,7 @@ class Pointer:
 
 def home_of(name: str, sources: Sequence[Source]) -> Source:
     """Choose the source in which to look a name up: the first that defines it, or else that knows it."""
-    plain = _plain(name)
+    plain = base_name(name)
 
     def rank(source: Source) -> tuple[bool, ...]:
         defined_here = any(each.has_body and each.name == plain for each in functions_in(source.text))
@@ -80,7 +80,7 @@ def home_of(name: str, sources: Sequence[Source]) -> Source:
 
 def declarations(source: Source, name: str) -> list[DeclaredFunction]:
     """List what a source and its headers seem to declare under a name's last part."""
-    plain = _plain(name)
+    plain = base_name(name)
     texts = [source.text, *(decode(data) for data in source.headers.values() if plain.encode() in data)]
     return [each for text in texts for each in functions_in(text) if each.name == plain]
 
@@ -168,7 +168,3 @@ def _variable(source: Source, what: object) -> str:
 
 def _tensor_caller(variable: str) -> str:
     return variable.replace(PREFIX, "kernelgate_caller_")
-
-
-def _plain(name: str) -> str:
-    return unqualified_name(name.partition("(")[0])

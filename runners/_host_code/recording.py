@@ -20,6 +20,7 @@ occupancy of clusters, a graph, the size of L2, cuBLAS, and a built library with
 """
 
 import functools
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -28,7 +29,7 @@ from typing import Any
 from kernelgate.runners._api import tensor_maps
 from kernelgate.runners._api.arguments import cluster_or_none
 from kernelgate.runners._api.device import Geometry, Resources, Traced
-from kernelgate.runners._api.limits import RegisterFiles
+from kernelgate.runners._api.limits import RegisterFiles, not_opted_in
 from kernelgate.runners._chips import cores
 from kernelgate.runners._chips.rules import fit, most_threads
 from kernelgate.runners._chips.table import CudaChip
@@ -138,9 +139,7 @@ class Recorder:
             self.recording.launches.append(Traced(symbol, geometry, Resources(0, 0, 0)))
         most = self._most_dynamic_bytes(usage)
         if most < geometry.shared_bytes <= self.chip.shared_bytes - usage.shared_bytes:
-            asked = f"{geometry.shared_bytes} bytes of dynamic shared memory, and may have {most}"
-            advice = "host code must first raise cudaFuncAttributeMaxDynamicSharedMemorySize"
-            raise KernelFaultError("shared-memory", f"{name_of(symbol)} is launched with {asked}; {advice}")
+            raise not_opted_in(name_of(symbol), geometry.shared_bytes, most)
 
     def _on_allow_shared(self, symbol: str, values: Any) -> int:
         usage, chip = self.usage_of(symbol), self.chip
@@ -166,8 +165,8 @@ class Recorder:
 
     def _on_resources(self, symbol: str, values: Any) -> None:
         usage = self.usage_of(symbol)
-        threads = most_threads(usage, self.chip).threads
-        figures = (usage.registers or 0, usage.shared_bytes, usage.spill_bytes, threads[0] * threads[1] * threads[2])
+        threads = math.prod(most_threads(usage, self.chip).threads)
+        figures = (usage.registers or 0, usage.shared_bytes, usage.spill_bytes, threads)
         for index, value in enumerate((*figures, self._most_dynamic_bytes(usage), self.chip.capability)):
             values[index] = value
 

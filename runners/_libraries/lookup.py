@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from kernelgate.runners._errors import KernelFaultError
-from kernelgate.runners._images.names import answers_to, declaration, readable
-from kernelgate.runners._images.symbols import unqualified_name
+from kernelgate.runners._images.symbols import answers_to, base_name, declaration, readable
 from kernelgate.runners._libraries.dwarf import from_dwarf
 from kernelgate.runners._libraries.exports import exports_of, local_functions
 from kernelgate.runners._libraries.loading import Library
@@ -73,15 +72,11 @@ def _matching(name: str, symbols: list[str]) -> list[str]:
     if name in symbols:
         return [name]
     # A mangled name holds the plain one, and a library has too many to demangle them all.
-    plain = _plain(name)
+    plain = base_name(name)
     found = [symbol for symbol in symbols if plain in symbol and answers_to(symbol, name)]
     # As in C++, `norm` means the global one even if `detail::norm` exists too.
     scoped = name.partition("(")[0].partition("<")[0].strip()
     return [symbol for symbol in found if readable(symbol).partition("<")[0] == scoped] or found
-
-
-def _plain(name: str) -> str:
-    return unqualified_name(name.partition("(")[0])
 
 
 def _why_missing(library: Library, name: str) -> str:
@@ -91,9 +86,9 @@ def _why_missing(library: Library, name: str) -> str:
         return f"{file.name} holds {name} and does not export it; {advice}"
     symbols = list(exports_of(file).functions)
     # With the right name and the wrong template arguments, the instances that exist are the best suggestions.
-    instances = [readable(symbol) for symbol in _matching(_plain(name), symbols)]
-    names = sorted({_plain(readable(symbol)) for symbol in symbols[:_MOST_SEARCHED]})
-    close = instances[:_MOST_SUGGESTIONS] or difflib.get_close_matches(_plain(name), names, _MOST_SUGGESTIONS)
+    instances = [readable(symbol) for symbol in _matching(base_name(name), symbols)]
+    names = sorted({base_name(readable(symbol)) for symbol in symbols[:_MOST_SEARCHED]})
+    close = instances[:_MOST_SUGGESTIONS] or difflib.get_close_matches(base_name(name), names, _MOST_SUGGESTIONS)
     if close:
         return f"{file.name} exports no function {name}; the nearest are {', '.join(close)}"
     if len(names) <= _MOST_SUGGESTIONS:

@@ -4,8 +4,7 @@ import re
 from dataclasses import dataclass
 
 from kernelgate.runners._api.device import Parameter, ParameterKind
-from kernelgate.runners._images.names import split_result
-from kernelgate.runners._images.symbols import spelled
+from kernelgate.runners._images.symbols import name_and_types, split_result
 
 #: A size of 0 marks a type of which nothing is known, such as an enum or a struct that only a mangled name mentions.
 UNKNOWN = Parameter("", "bytes", 0)
@@ -56,10 +55,10 @@ class Prototype:
 
 def from_mangled(symbol: str) -> Prototype:
     """Read a C++ symbol. Only a template's tells its result."""
-    name, types = spelled(symbol)
+    name, types = name_and_types(symbol)
     if types is None:
         return Prototype()
-    # `spelled` has dropped a result of void.
+    # `name_and_types` has dropped a result of void.
     result = split_result(name)[0] or ("void" if name.endswith(">") else "")
     parameters = [_parameter(f"#{index + 1} ({text})", text) for index, text in enumerate(types) if text != "..."]
     return Prototype(tuple(parameters), _parameter(result, result) if result else UNKNOWN, "..." in types)

@@ -27,6 +27,16 @@ class MetalText(NamedTuple):
     has_fast_math: bool
 
 
+def without_constants(name: str) -> str:
+    """Return a kernel's name without the function constants that a launcher gave it: `norm` for `norm(width=4)`."""
+    return name.partition("(")[0]
+
+
+def may_define(source: Source, name: str) -> bool:
+    """Tell whether a source may have a kernel. It could be in a header that only the compiler finds."""
+    return source.mentions(without_constants(name)) or source.has_unknown_code
+
+
 def one_text(source: Source, language: str) -> MetalText:
     """Put a source's macros in front of it, and its headers into it. `language` is the version by default."""
     start, has_fast_math = [], False

@@ -20,16 +20,13 @@ from kernelgate.runners._api.device import (
     Function,
     Geometry,
     Image,
-    ImageDevice,
     Limits,
     Parameter,
     Placement,
     Pointer,
     Room,
-    SharedPoison,
     Triple,
 )
-from kernelgate.runners._api.rows import Rows
 from kernelgate.runners._api.scheduler import Original, Scheduler
 from kernelgate.runners._api.tensor_maps import TensorMap
 from kernelgate.runners._compilers import cuda, nvrtc
@@ -39,11 +36,10 @@ from kernelgate.runners._drivers.cuda.memory import CudaBlock, call
 from kernelgate.runners._drivers.cuda.modules import function_resources, load_module
 from kernelgate.runners._drivers.cuda.scheduler import CudaScheduler
 from kernelgate.runners._drivers.cuda.streams import CudaStream
+from kernelgate.runners._drivers.gpu import GpuDevice, GpuFunction
 from kernelgate.runners._errors import KernelFaultError, UnavailableError
 from kernelgate.runners._images import symbols as cuda_symbols
 from kernelgate.runners._images.reading import ptx_modules
-from kernelgate.runners._memory import shared_poison
-from kernelgate.runners._memory.kernel_rows import KernelRows, RowKernels
 from kernelgate.runners._sources.sources import CUDA_SUFFIXES, Source
 
 _SHARED_BYTES_WITHOUT_OPT_IN = 48 * 1024
@@ -66,10 +62,8 @@ def open_device(backend: str, index: int, deep: bool) -> Device:
     return CudaDevice(index, fenced=deep)
 
 
-class CudaDevice(ImageDevice):
+class CudaDevice(GpuDevice):
     """An NVIDIA GPU. Only a `fenced` one has unmapped pages, since each fault shows in the host's logs and alarms."""
-
-    why_no_poison = "this GPU kept losing it between launches: run again when no other process is using the GPU"
 
     def __init__(self, index: int, *, fenced: bool) -> None:
         releases.require_driver(nvrtc.release())
@@ -129,31 +123,12 @@ class CudaDevice(ImageDevice):
         super().leave_to_sanitizer()
         self.capabilities -= {Capability.SCHEDULES}
 
-    def rows(self, block: Block, count: int) -> Rows:
-        return KernelRows(self._row_kernels, block, count)
-
-    @cached_property
-    def poison_shared(self) -> SharedPoison | None:
-        return shared_poison.proven(self, "shared.cu", self._poison_with)
-
-    def _poison_with(self, device: ImageDevice, fill: Function) -> SharedPoison:
-        return shared_poison.on_gpu(self._attribute("MULTIPROCESSOR_COUNT"), device, fill)
-
-    @cached_property
-    def _row_kernels(self) -> RowKernels:
-        return RowKernels(self, "rows.cu")
-
     def _attribute(self, name: str) -> int:
         attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(call(driver.cuDeviceGetAttribute, attribute, self._handle))
 
 
-class CudaFunction(Function):
-    """A loaded kernel."""
-
-    #: Where it is launched. 0 is the default stream.
-    stream = 0
-
+class CudaFunction(GpuFunction):
     def __init__(self, original: Original, parameters: list[Parameter]) -> None:
         self.original = original
         self.name = original.name
@@ -217,19 +192,12 @@ class _ReadyImage(Image):
         return sorted(cuda_symbols.name_of(symbol) for symbol in self._functions)
 
     def function(self, name: str) -> Function | None:
-        symbols = [
-            symbol
-            for symbol in self._functions
-            if name == symbol or cuda_symbols.same_name(name, cuda_symbols.name_of(symbol))
-        ]
-        if len(symbols) > 1:
-            raise KernelFaultError("bad-launch", f"{name} is overloaded; name one of {', '.join(symbols)}")
-        if not symbols:
+        if (symbol := cuda_symbols.only_match(name, self._functions)) is None:
             return None
-        handle = self._functions[symbols[0]]
-        parameters = cuda_symbols.parameters(symbols[0], _parameter_sizes(handle), self._ptx)
+        handle = self._functions[symbol]
+        parameters = cuda_symbols.parameters(symbol, _parameter_sizes(handle), self._ptx)
         ptx = partial(ptx_modules, self._binary)
-        return CudaFunction(Original(name, symbols[0], int(handle), ptx, owner=self), parameters)
+        return CudaFunction(Original(name, symbol, int(handle), ptx, owner=self), parameters)
 
 
 class _CompiledImage(Image):

@@ -1,7 +1,7 @@
 """An NVIDIA GPU for a library's host code: its stream, and a record of what it launches."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,21 +10,18 @@ from cuda.bindings import driver
 
 from kernelgate.runners._api.device import (
     Address,
-    Block,
     Device,
-    Function,
-    ImageDevice,
     Resources,
-    SharedPoison,
     Traced,
 )
-from kernelgate.runners._api.host_code import HostActivity, HostLaunch, LibraryDevice, OnRefusal
-from kernelgate.runners._api.limits import limit_faults
+from kernelgate.runners._api.host_code import HostActivity, HostLaunch, OnRefusal
+from kernelgate.runners._api.limits import limit_faults, not_opted_in
 from kernelgate.runners._drivers.cuda import cupti, releases
-from kernelgate.runners._drivers.cuda.device import REFUSALS, CudaDevice, CudaFunction, device_names
+from kernelgate.runners._drivers.cuda.device import REFUSALS, CudaDevice, device_names
 from kernelgate.runners._drivers.cuda.memory import call
-from kernelgate.runners._drivers.cuda.modules import function_resources
+from kernelgate.runners._drivers.cuda.modules import function_attribute, function_resources
 from kernelgate.runners._drivers.cuda.streams import CudaStream
+from kernelgate.runners._drivers.gpu import GpuLibraryDevice
 from kernelgate.runners._errors import KernelFaultError
 from kernelgate.runners._images.symbols import name_of
 from kernelgate.runners._libraries.dependencies import has_vendor_kernels
@@ -45,10 +42,10 @@ def open_device(backend: str, index: int, deep: bool) -> Device:
     return CudaLibraryDevice(index, fenced=deep)
 
 
-class CudaLibraryDevice(CudaDevice, LibraryDevice):
+class CudaLibraryDevice(CudaDevice, GpuLibraryDevice):
     """Shares the primary context with the CUDA runtime of any library."""
 
-    has_launches = True
+    _stream_type = CudaStream
 
     def __init__(self, index: int, *, fenced: bool) -> None:
         super().__init__(index, fenced=fenced)
@@ -86,20 +83,6 @@ class CudaLibraryDevice(CudaDevice, LibraryDevice):
 
     def unwatched(self) -> contextlib.AbstractContextManager[None]:
         return self._sending_to(None)
-
-    def only_on_stream(self, blocks: Sequence[Block]) -> contextlib.AbstractContextManager[None]:
-        return CudaStream(int(self.stream)).alone_with(blocks, self)
-
-    def queue_next_poison(self, *, on_own_stream: bool, is_held: bool) -> None:
-        if self.poison_shared is not None:
-            self._fill.stream = int(self.stream) if on_own_stream else 0
-            if is_held:
-                CudaStream(self._fill.stream).hold()
-
-    def _poison_with(self, device: ImageDevice, fill: Function) -> SharedPoison:
-        assert isinstance(fill, CudaFunction)
-        self._fill = fill
-        return super()._poison_with(device, fill)
 
     @contextlib.contextmanager
     def _sending_to(self, listener: cupti.Listener | None) -> Iterator[None]:
@@ -178,12 +161,9 @@ class _Recorder:
         if launch.geometry is not None:
             if faults := limit_faults(Traced(name, launch.geometry, resources), self._device.limits):
                 return faults[0]
-            allowed = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            most = call(driver.cuFuncGetAttribute, allowed, function) if function else None
+            most = function_attribute(function, "MAX_DYNAMIC_SHARED_SIZE_BYTES") if function else None
             if most is not None and launch.geometry.shared_bytes > most:
-                usage = f"{launch.geometry.shared_bytes} bytes of dynamic shared memory, and may have {most}"
-                advice = "host code must first raise cudaFuncAttributeMaxDynamicSharedMemorySize"
-                return KernelFaultError("shared-memory", f"{name} is launched with {usage}; {advice}")
+                return not_opted_in(name, launch.geometry.shared_bytes, most)
         return KernelFaultError(_REASONS.get(status, "bad-launch"), f"CUDA refused to launch {name}: {status}")
 
 

@@ -19,31 +19,25 @@ from kernelgate.runners._api.device import (
     Function,
     Geometry,
     Image,
-    ImageDevice,
     Limits,
     Parameter,
     Placement,
     Pointer,
-    SharedPoison,
 )
-from kernelgate.runners._api.rows import Rows
 from kernelgate.runners._chips.serving import bare_target, by_number
 from kernelgate.runners._compilers import hip_clang
 from kernelgate.runners._compilers.templates import instantiate
+from kernelgate.runners._drivers.gpu import GpuDevice, GpuFunction
 from kernelgate.runners._drivers.hip.memory import HipBlock
 from kernelgate.runners._drivers.hip.runtime import call, forget_error, function_resources, properties_of, text_of
 from kernelgate.runners._errors import KernelFaultError, UnavailableError
 from kernelgate.runners._images import symbols
 from kernelgate.runners._images.reading import codes, usages
 from kernelgate.runners._images.records import Code, ImageError, Usage
-from kernelgate.runners._memory import shared_poison
-from kernelgate.runners._memory.kernel_rows import KernelRows, RowKernels
 from kernelgate.runners._sources.sources import Source
 
 # A dispatch counts the threads along each axis in 32 bits.
 _GRID_THREADS = 2**32 - 1
-# On RDNA, what HIP calls a multiprocessor is a pair of compute units, each with a group's worth of shared memory.
-_MOST_UNITS_IN_A_CORE = 2
 
 
 def device_names(backend: str) -> list[str]:
@@ -62,8 +56,9 @@ def open_device(backend: str, index: int, deep: bool) -> Device:
     return HipDevice(index)
 
 
-class HipDevice(ImageDevice):
-    why_no_poison = "this GPU kept losing it between launches: run again when no other process is using the GPU"
+class HipDevice(GpuDevice):
+    # On RDNA, what HIP calls a multiprocessor is a pair of compute units, each with a group's worth of shared memory.
+    _largest_groups_in_a_core = 2
 
     def __init__(self, index: int) -> None:
         # Our own kernels and the controls are compiled too, so no check can do without it.
@@ -71,7 +66,6 @@ class HipDevice(ImageDevice):
         call(hip.hipSetDevice, index)
         properties = properties_of(index)
         self._target = bare_target(text_of(properties.gcnArchName))
-        self._cores = int(properties.multiProcessorCount)
 
         def attribute(name: str) -> int:
             number = getattr(hip.hipDeviceAttribute_t, f"hipDeviceAttribute{name}")
@@ -94,7 +88,7 @@ class HipDevice(ImageDevice):
             max_threads=self.limits.threads,
             max_shared_bytes=self.limits.shared_bytes,
             chip=self._target,
-            multiprocessors=self._cores,
+            multiprocessors=int(properties.multiProcessorCount),
         )
 
     def allocate(self, nbytes: int, placement: Placement, alignment: int, recycled: Block | None) -> Block:
@@ -105,20 +99,6 @@ class HipDevice(ImageDevice):
 
     def synchronize(self) -> None:
         call(hip.hipDeviceSynchronize)
-
-    def rows(self, block: Block, count: int) -> Rows:
-        return KernelRows(self._row_kernels, block, count)
-
-    @cached_property
-    def poison_shared(self) -> SharedPoison | None:
-        return shared_poison.proven(self, "shared.cu", self._poison_with)
-
-    def _poison_with(self, device: ImageDevice, fill: Function) -> SharedPoison:
-        return shared_poison.on_gpu(self._cores * _MOST_UNITS_IN_A_CORE, device, fill)
-
-    @cached_property
-    def _row_kernels(self) -> RowKernels:
-        return RowKernels(self, "rows.cu")
 
 
 class _Module:
@@ -138,12 +118,7 @@ class _Kernel(NamedTuple):
     usage: Usage
 
 
-class HipFunction(Function):
-    """A loaded kernel."""
-
-    #: Where it is launched. 0 is the default stream.
-    stream = 0
-
+class HipFunction(GpuFunction):
     def __init__(self, name: str, kernel: _Kernel, parameters: Sequence[Parameter]) -> None:
         self.name, self.parameters = name, parameters
         self.symbol, self._module = kernel.usage.name, kernel.module
@@ -182,11 +157,8 @@ class HipImage(Image):
         return HipFunction(name, kernel, self._parameters(kernel.usage)) if kernel else None
 
     def _find(self, name: str) -> _Kernel | None:
-        found = symbols.matching(name, self._kernels)
-        if len(found) > 1:
-            raise KernelFaultError("bad-launch", f"{name} is overloaded; name one of {', '.join(found)}")
-        if found:
-            return self._kernels[found[0]]
+        if found := symbols.only_match(name, self._kernels):
+            return self._kernels[found]
         if self._source.is_text and (instance := instantiate(self._source, name, self._compile)):
             data, symbol = instance
             return self._load(name, data).get(symbol)
@@ -206,7 +178,7 @@ class HipImage(Image):
 
     @cached_property
     def _plain_names(self) -> list[str]:
-        return sorted(symbol for symbol in self._kernels if symbols.spelled(symbol)[1] is None)
+        return sorted(symbol for symbol in self._kernels if symbols.name_and_types(symbol)[1] is None)
 
     @cached_property
     def _declared(self) -> dict[str, list[Parameter]]:

@@ -2,24 +2,21 @@
 
 import contextlib
 import ctypes
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from hip import hip
 
 from kernelgate.runners._api.device import (
     Address,
-    Block,
     Device,
-    Function,
-    ImageDevice,
     Resources,
-    SharedPoison,
     Traced,
 )
-from kernelgate.runners._api.host_code import HostActivity, HostLaunch, LibraryDevice, OnRefusal
+from kernelgate.runners._api.host_code import HostActivity, HostLaunch, OnRefusal
 from kernelgate.runners._api.limits import limit_faults
-from kernelgate.runners._drivers.hip.device import HipDevice, HipFunction, device_names
+from kernelgate.runners._drivers.gpu import GpuLibraryDevice
+from kernelgate.runners._drivers.hip.device import HipDevice, device_names
 from kernelgate.runners._drivers.hip.launches import LaunchCall, Listener, interceptor
 from kernelgate.runners._drivers.hip.runtime import call, forget_error, function_resources
 from kernelgate.runners._drivers.hip.streams import HipStream
@@ -40,10 +37,10 @@ def open_device(backend: str, index: int, deep: bool) -> Device:
     return HipLibraryDevice(index)
 
 
-class HipLibraryDevice(HipDevice, LibraryDevice):
+class HipLibraryDevice(HipDevice, GpuLibraryDevice):
     """Shares HIP's runtime with any library that links it."""
 
-    has_launches = True
+    _stream_type = HipStream
 
     def __init__(self, index: int) -> None:
         super().__init__(index)
@@ -68,20 +65,6 @@ class HipLibraryDevice(HipDevice, LibraryDevice):
             if failures:
                 failure, failures[:] = failures[0], []
                 raise failure
-
-    def only_on_stream(self, blocks: Sequence[Block]) -> contextlib.AbstractContextManager[None]:
-        return HipStream(int(self.stream)).alone_with(blocks, self)
-
-    def queue_next_poison(self, *, on_own_stream: bool, is_held: bool) -> None:
-        if self.poison_shared is not None:
-            self._fill.stream = int(self.stream) if on_own_stream else 0
-            if is_held:
-                HipStream(self._fill.stream).hold()
-
-    def _poison_with(self, device: ImageDevice, fill: Function) -> SharedPoison:
-        assert isinstance(fill, HipFunction)
-        self._fill = fill
-        return super()._poison_with(device, fill)
 
 
 @contextlib.contextmanager

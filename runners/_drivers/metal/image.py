@@ -25,7 +25,7 @@ from kernelgate.runners._compilers.errors import CompileError
 from kernelgate.runners._drivers.metal.memory import MetalBlock
 from kernelgate.runners._drivers.metal.queue import Queue
 from kernelgate.runners._errors import KernelFaultError
-from kernelgate.runners._sources.metal import MetalText, one_text
+from kernelgate.runners._sources.metal import MetalText, one_text, without_constants
 from kernelgate.runners._sources.sources import Source
 
 _SCALARS: dict[int, tuple[ParameterKind, int]] = {
@@ -74,10 +74,10 @@ class MetalImage(Image):
         return sorted(map(str, self._library.functionNames()))
 
     def listed_name(self, function: Function) -> str:
-        return function.name.partition("(")[0]
+        return without_constants(function.name)
 
     def function(self, name: str) -> Function | None:
-        plain = name.partition("(")[0]
+        plain = without_constants(name)
         if plain not in self.names():
             return None
         function = self._library.newFunctionWithName_(plain)
@@ -152,7 +152,7 @@ def _constant_values(name: str, declared: dict[str, Any]) -> Any:
     except (SyntaxError, ValueError):
         raise KernelFaultError("bad-launch", f"{name}: write its function constants as in norm(width=4)") from None
     if missing := [key for key, constant in declared.items() if constant.required() and key not in given]:
-        example = f'image["{name.partition("(")[0]}({missing[0]}=...)"]'
+        example = f'image["{without_constants(name)}({missing[0]}=...)"]'
         raise KernelFaultError(
             "bad-launch", f"{name} needs the function constants {', '.join(missing)}, as in {example}"
         )

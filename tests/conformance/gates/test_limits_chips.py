@@ -267,6 +267,11 @@ class TestUnlaunched:
         result = check(project, declaration(self.FIRST, "two.cu"), "sm_80", mode)
         assert (result["figures"]["unlaunched"], result["reasons"]) == ({"two.cu": ["inner::second<2u>"]}, reasons)
 
+    def test_a_name_that_ends_like_a_literal_is_another_kernel(self, project):
+        project.write("two.cu", "__global__ void add_8(float* y) {}\n__global__ void add_8u(float* y) {}")
+        result = check(project, declaration("image.add_8u[1, 1](y)", "two.cu"), "sm_80", "error")
+        assert (result["figures"].get("unlaunched"), result["reasons"]) == ({"two.cu": ["add_8"]}, ["unlaunched"])
+
     def test_one_overload_does_not_stand_for_another(self, project):
         project.write("two.cu", "__global__ void f(float* y) {}\n__global__ void f(int* y) {}")
         result = check(project, declaration('image["_Z1fPf"][1, 1](y)', "two.cu"), "sm_80", "error")

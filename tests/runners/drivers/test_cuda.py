@@ -133,7 +133,7 @@ def test_the_cache_notices_a_nested_header(project):
 
 def test_ready_images_tell_their_parameters():
     symbol = "_Z5typedI6__halfLb1EEvPKT_Pflf"
-    assert symbols.same_name("typed<half,true>", symbols.spelled(symbol)[0])
+    assert symbols.only_match("typed<half,true>", [symbol]) == symbol
     assert [each.kind for each in symbols.parameters(symbol, [8, 8, 8, 4], "")] == [
         "pointer",
         "pointer",

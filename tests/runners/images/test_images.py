@@ -9,7 +9,7 @@ import struct
 import pytest
 from elftools.elf.elffile import ELFFile
 
-from kernelgate.runners._images import names, symbols
+from kernelgate.runners._images import symbols
 from kernelgate.runners._images.demangling import demangled
 from kernelgate.runners._images.elf import Elf
 from kernelgate.runners._images.reading import codes, usages
@@ -276,7 +276,7 @@ def test_a_file_is_closed_with_its_last_image():
     ],
 )
 def test_a_kernel_is_matched_by_its_cpp_name(written, matches):
-    assert names.answers_to("_ZN3ops5tiledIfLi12288EEEvPT_", written) == matches
+    assert symbols.answers_to("_ZN3ops5tiledIfLi12288EEEvPT_", written) == matches
 
 
 @pytest.mark.parametrize(
@@ -289,12 +289,17 @@ def test_a_kernel_is_matched_by_its_cpp_name(written, matches):
     ],
 )
 def test_readable_names(symbol, name):
-    assert names.readable(symbol) == name
+    assert symbols.readable(symbol) == name
 
 
 @pytest.mark.parametrize("name", ["norm", "ops::norm", "ops::norm <ops::half, 4>"])
 def test_an_unqualified_name_has_no_namespace_or_template_arguments(name):
     assert symbols.unqualified_name(name) == "norm"
+
+
+def test_only_a_literal_loses_its_suffix():
+    assert symbols.matching("add_8", ["add_8u", "add_8l", "_Z6add_8uPf"]) == []
+    assert symbols.matching("add<8>", ["_Z3addILj8EEvv"]) == ["_Z3addILj8EEvv"]
 
 
 def test_a_name_that_expands_past_the_limit_stays_a_symbol():
