@@ -9,7 +9,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
 from kernelgate.runners._api.runner import ChipTracing, Runner
-from kernelgate.runners._errors import UnavailableError, missing_package
+from kernelgate.runners._errors import UnavailableError
+from kernelgate.runners._extras import missing_package
 from kernelgate.runners._sources.sources import CUDA_SUFFIXES, HOST_SUFFIXES
 
 if TYPE_CHECKING:

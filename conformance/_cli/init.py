@@ -28,7 +28,7 @@ from kernelgate._init.sources import BACKENDS, read_source
 from kernelgate._project.settings import InputError
 from kernelgate.receipts._format.privacy import printable
 from kernelgate.receipts._render.escaping import for_log
-from kernelgate.runners._errors import install_command
+from kernelgate.runners._extras import install_command
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

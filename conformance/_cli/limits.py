@@ -43,7 +43,7 @@ from kernelgate._project.settings import InputError, find_project
 from kernelgate.receipts._progress import Progress, Status
 from kernelgate.receipts._text import abridged, counted
 from kernelgate.runners._api.device import Triple
-from kernelgate.runners._chips.serving import bare_target, by_number, loadable_ptx, no_code, serving
+from kernelgate.runners._chips.loadable import bare_target, by_number, loadable_code, loadable_ptx, why_no_code
 from kernelgate.runners._chips.survey import Query, Survey
 from kernelgate.runners._chips.table import Chip
 from kernelgate.runners._images.reading import codes
@@ -154,8 +154,8 @@ def _gaps_on_chip(survey: Survey, image: str, chip: Chip, needs_every_kernel: bo
     has_rows = any(row.chip == chip.name for row in survey.rows)
     if chip.backend == "metal":
         yield _Gap(f"{chip.name} has no image to read; gate 5 checks a declared Metal kernel against it")
-    elif not serving(survey.codes, chip):
-        yield _Gap(f"{image} {no_code(survey.codes, chip)}")
+    elif not loadable_code(survey.codes, chip):
+        yield _Gap(f"{image} {why_no_code(survey.codes, chip)}")
     elif lacking:
         ptx = " (the driver may compile some from PTX)" if loadable_ptx(survey.codes, chip) else ""
         message = f"{image} holds no code for {chip.name} of {_kernel_list(lacking)}{ptx}"

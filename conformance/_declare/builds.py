@@ -12,7 +12,6 @@ from kernelgate._declare.options import option_list
 from kernelgate.receipts._format.math_flags import fast_math_flags
 from kernelgate.references._errors import DeclarationError, require_known
 from kernelgate.runners._api.runner import Runner
-from kernelgate.runners._libraries.dependencies import in_real_folder
 from kernelgate.runners._platform import why_no_libraries
 from kernelgate.runners._registry import (
     CUDA,
@@ -24,6 +23,7 @@ from kernelgate.runners._registry import (
     installed,
     source_runners,
 )
+from kernelgate.runners._sources.files import in_real_folder
 from kernelgate.runners._sources.metal import may_define
 from kernelgate.runners._sources.sources import CUDA_SUFFIXES, HOST_SUFFIXES, Source
 

@@ -8,7 +8,7 @@ from kernelgate._identity.build.jobs import BuildJob, CommandJob
 from kernelgate._identity.build.trees import RevisionTree
 from kernelgate._identity.code.keys import ImageFault, ImageKey
 from kernelgate._identity.comparison import Side, compare_rows
-from kernelgate.runners._chips.serving import bare_target
+from kernelgate.runners._chips.loadable import bare_target
 from kernelgate.runners._errors import KernelFaultError
 
 

@@ -17,9 +17,9 @@ from kernelgate._init.functions import TENSOR, Contents, Function
 from kernelgate._project.settings import InputError
 from kernelgate.runners._compilers.tools import find_tool, run_tool
 from kernelgate.runners._errors import UnavailableError
+from kernelgate.runners._sources.files import decode_text
 from kernelgate.runners._sources.includes import uncommented_lines
 from kernelgate.runners._sources.syntax import parse
-from kernelgate.runners._sources.text import decode_text
 
 BACKENDS = {".cl": "opencl", ".cu": "cuda", ".cuh": "cuda", ".hip": "hip", ".c": "cpu", ".cc": "cpu", ".cpp": "cpu"}
 _MOST_BYTES = 16 << 20

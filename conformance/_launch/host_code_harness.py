@@ -24,7 +24,8 @@ from kernelgate.runners._libraries.dependencies import is_platform
 from kernelgate.runners._libraries.loading import Library, load
 from kernelgate.runners._memory.gathered import Input
 from kernelgate.runners._memory.guarded import NAN
-from kernelgate.runners._sources.sources import Source, file_sha256
+from kernelgate.runners._sources.files import file_sha256
+from kernelgate.runners._sources.sources import Source
 
 if TYPE_CHECKING:
     from kernelgate.runners._drivers.torch.extension import Extension

@@ -86,7 +86,7 @@ class LibraryChipHarness(ChipHarness):
             except KernelFaultError as fault:
                 # Host code that asks about the device may well keep this chip away from code that it cannot run.
                 doubt = self._why_launches_may_differ
-                if fault.reason == "no-code" and doubt and gpu_code.any_serves(files, self.device.chip):
+                if fault.reason == "no-code" and doubt and gpu_code.any_has_code_for(files, self.device.chip):
                     raise UnavailableError(f"{fault}, but {doubt}") from None
                 raise
         raise UnavailableError(f"{name} is in none of the library's images, as when it is compiled at run time")

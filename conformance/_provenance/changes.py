@@ -45,8 +45,9 @@ from kernelgate._provenance.records import PinnedContract, Tree
 from kernelgate.receipts._format.contracts import Declaration
 from kernelgate.runners._compilers.objects import link_options
 from kernelgate.runners._errors import KernelFaultError
+from kernelgate.runners._sources.files import decode
 from kernelgate.runners._sources.options import SEARCH_VARIABLES
-from kernelgate.runners._sources.sources import Source, decode
+from kernelgate.runners._sources.sources import Source
 
 _SETTINGS = (FILE, "pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml", "tox.ini", "setup.cfg")
 _DIRECTIVE = re.compile(r"^[ \t]*#.*include.*", re.MULTILINE)

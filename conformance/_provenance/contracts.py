@@ -26,7 +26,8 @@ from kernelgate.receipts._format.contracts import (
 from kernelgate.receipts._format.digest import sha256_of
 from kernelgate.runners._errors import KernelFaultError, UnavailableError
 from kernelgate.runners._libraries.dependencies import project_files
-from kernelgate.runners._sources.sources import Source, file_sha256
+from kernelgate.runners._sources.files import file_sha256
+from kernelgate.runners._sources.sources import Source
 
 _BUILT_IN_OPS = Path(references.__file__).resolve().parent
 

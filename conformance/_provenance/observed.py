@@ -50,7 +50,7 @@ from kernelgate.receipts._format.digest import sha256_of
 from kernelgate.runners._compilers.cache import default_folder, load_entry, store_entry
 from kernelgate.runners._errors import KernelFaultError, UnavailableError
 from kernelgate.runners._libraries.dependencies import project_files
-from kernelgate.runners._sources.sources import file_sha256
+from kernelgate.runners._sources.files import file_sha256
 
 # xdist copies pytest itself into the folder that it works in on another host.
 _NOT_THE_PROJECTS = ("kernelgate", "pytest", "_pytest", "py", "__main__", "__mp_main__")

@@ -19,8 +19,9 @@ from kernelgate._verify.receipt import Receipt
 from kernelgate.receipts._format.contracts import Contract, Declaration
 from kernelgate.receipts._format.digest import sha256_of
 from kernelgate.runners._errors import KernelFaultError
+from kernelgate.runners._sources.files import decode
 from kernelgate.runners._sources.includes import include_operands, plain_name
-from kernelgate.runners._sources.sources import Learned, Source, decode
+from kernelgate.runners._sources.sources import Learned, Source
 
 _CHANGED = "has changed since the run"
 _MOST_TEXT_BYTES = 64 << 20

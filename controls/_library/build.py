@@ -9,12 +9,11 @@ import tempfile
 from pathlib import Path
 
 from kernelgate.runners._compilers import cuda, toolchain
-from kernelgate.runners._compilers.cache import Compiled, cached_by, default_folder
+from kernelgate.runners._compilers.cache import Compiled, cached_by, default_folder, library_file
 from kernelgate.runners._compilers.tools import run_tool
 from kernelgate.runners._errors import UnavailableError
-from kernelgate.runners._host_code.support import as_file
 from kernelgate.runners._libraries.exports import why_not_for_this_machine
-from kernelgate.runners._sources.sources import file_sha256
+from kernelgate.runners._sources.files import file_sha256
 
 SOURCE = Path(__file__).resolve().with_name("subjects.cu")
 _SHIPPED_FOR = "NVRTC 13."
@@ -46,7 +45,7 @@ def library_here(backend: str) -> Path:
         raise UnavailableError(f"its controls must be compiled for this host, and {error}") from None
     key = ("controls", compiler, platform.machine(), _OPTIONS[backend], file_sha256(SOURCE))
     # Under the shipped one's name, a receipt would take it for that file with other contents.
-    return as_file(cached_by(cache, key, functools.partial(_build, backend))[0], f"local_{shipped.name}", cache)
+    return library_file(cached_by(cache, key, functools.partial(_build, backend))[0], f"local_{shipped.name}", cache)
 
 
 def _compiler(backend: str) -> toolchain.Compiler:

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from kernelgate.runners._api.device import Geometry, Triple
-from kernelgate.runners._chips import serving
+from kernelgate.runners._chips.loadable import bare_target, loadable_code
 from kernelgate.runners._chips.rules import Fit, fit, most_threads
 from kernelgate.runners._chips.table import Chip
-from kernelgate.runners._images.reading import ptx_kernels, usages
+from kernelgate.runners._images.reading import kernel_symbols, usages
 from kernelgate.runners._images.records import Code, Usage
 from kernelgate.runners._images.symbols import answers_to
 
@@ -92,7 +92,7 @@ class Survey:
             self._check_as_built(unit, kernels)
 
     def _check_on_chip(self, unit: list[Code], chip: Chip, kernels: Callable[[Code], list[Usage]]) -> None:
-        loaded = serving.serving(unit, chip)
+        loaded = loadable_code(unit, chip)
         self.rows += [self._row(code, usage, chip) for code in loaded for usage in kernels(code)]
         # A named kernel may be compiled for only some of a unit's chips.
         if self.query.kernel or not loaded:
@@ -109,19 +109,14 @@ class Survey:
 
     def _selected_kernels(self, code: Code) -> list[Usage]:
         """Return an image's kernels that the query selects, and note the symbols of them all."""
-        if code.is_machine_code:
-            found = usages(code)
-        elif code.kind == "ptx":
-            found = [Usage(symbol) for symbol in ptx_kernels(code)]
-        else:
-            found = []
+        found = usages(code) if code.is_machine_code else list(map(Usage, kernel_symbols(code)))
         self.symbols.update(usage.name for usage in found)
         written = self.query.kernel
         return [usage for usage in found if written is None or answers_to(usage.name, written)]
 
     def _row(self, code: Code, usage: Usage, chip: Chip | None) -> KernelOnChip:
         if chip is None:
-            return KernelOnChip(serving.bare_target(code.chip), code, usage, None, None)
+            return KernelOnChip(bare_target(code.chip), code, usage, None, None)
         # A large library has few distinct sets of resources.
         key = chip.name, _fields_that_rules_read(usage)
         if key not in self._fits:
@@ -138,10 +133,10 @@ def _machine_code(unit: list[Code]) -> list[Code]:
 
 def _chips_built_for(code: Code, known: Mapping[str, Chip]) -> Sequence[Chip | None]:
     """Return the known chips that an image was built for. Generic code was built for every chip that loads it."""
-    target = serving.bare_target(code.chip)
+    target = bare_target(code.chip)
     if target in known:
         return [known[target]] if known[target].backend == code.backend else []
     exact = [chip for chip in known.values() if (chip.backend, chip.target) == (code.backend, target)]
     if exact or code.backend == "cuda":
         return exact
-    return [chip for chip in known.values() if serving.serving([code], chip)]
+    return [chip for chip in known.values() if loadable_code([code], chip)]

@@ -1,15 +1,19 @@
 """Compiled images on disk, keyed by everything that went into them."""
 
+import atexit
 import contextlib
 import fcntl
+import functools
 import hashlib
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from kernelgate.runners._errors import UnavailableError
 from kernelgate.runners._sources.sources import Source
 
 # Increase this when the metadata stored beside a binary changes its meaning, or a key comes to give another binary.
@@ -88,6 +92,42 @@ def store_entry(path: Path, body: bytes) -> None:
             partial = Path(folder, path.name)
             partial.write_bytes(_checksum(body) + b"\n" + body)
             partial.replace(path)
+
+
+def library_file(data: bytes, name: str, cache: Path, copy: object = None) -> Path:
+    """Write a library where it can be loaded. Each `copy` is another file, so it has variables of its own."""
+    digest = hashlib.sha256(repr(copy).encode() + data).hexdigest()
+    try:
+        return _written(data, cache / "libraries" / digest / name)
+    except OSError:
+        pass
+    try:
+        return _written(data, _temporary_folder() / digest / name)
+    except OSError as error:
+        raise UnavailableError(f"{name} cannot be written: {error.strerror}") from None
+
+
+def _written(data: bytes, path: Path) -> Path:
+    with contextlib.suppress(OSError):
+        if path.read_bytes() == data:
+            return path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        partial = Path(folder, path.name)
+        partial.write_bytes(data)
+        # Another process may have loaded the same file a moment ago, and would take a new one for a rebuild.
+        with contextlib.suppress(OSError):
+            path.hardlink_to(partial)
+        if not path.is_file() or path.read_bytes() != data:
+            partial.replace(path)
+    return path.resolve()
+
+
+@functools.cache
+def _temporary_folder() -> Path:
+    folder = tempfile.mkdtemp(prefix="kernelgate-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
 
 
 def _checksum(body: bytes) -> bytes:

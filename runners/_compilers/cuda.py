@@ -11,7 +11,8 @@ from typing import NamedTuple
 from kernelgate.runners._api.device import Parameter
 from kernelgate.runners._compilers import nvcc, toolchain
 from kernelgate.runners._compilers.errors import CompileError
-from kernelgate.runners._errors import KernelFaultError, UnavailableError, missing_package
+from kernelgate.runners._errors import KernelFaultError, UnavailableError
+from kernelgate.runners._extras import missing_package
 from kernelgate.runners._images.symbols import unqualified_name
 from kernelgate.runners._sources.functions import is_name
 from kernelgate.runners._sources.sources import Source

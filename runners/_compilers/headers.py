@@ -8,10 +8,11 @@ from pathlib import Path
 
 from kernelgate.runners._compilers.cache import Compiled, cached_by, default_folder
 from kernelgate.runners._compilers.errors import CompileError
+from kernelgate.runners._sources.files import decode
 from kernelgate.runners._sources.includes import include_operands, plain_name
 from kernelgate.runners._sources.macro_probe import names_in, printing_names, probe_of, probe_options
 from kernelgate.runners._sources.mirror import mirrored
-from kernelgate.runners._sources.sources import Source, decode
+from kernelgate.runners._sources.sources import Source
 
 #: A pattern for the environment variables that Intel's compiler and driver read.
 INTEL_VARIABLES = r"IGC_\w+|(NEO_)?Inject\w+BuildOptions"

@@ -12,7 +12,7 @@ from kernelgate.runners._compilers.errors import CompileError
 from kernelgate.runners._compilers.objects import compile_object
 from kernelgate.runners._images.demangling import demangled
 from kernelgate.runners._images.elf import Elf
-from kernelgate.runners._images.reading import codes, ptx_kernels, usages
+from kernelgate.runners._images.reading import codes, kernel_symbols
 from kernelgate.runners._images.spans import Span
 from kernelgate.runners._images.symbols import name_of, unqualified_name
 from kernelgate.runners._sources.functions import is_name
@@ -60,7 +60,7 @@ def _read(data: bytes, file: str, target: str, names: tuple[str, ...]) -> Module
     if not images:
         raise CompileError(file, "nvcc finds no device code in it")
     image = images[0]
-    symbols = [usage.name for usage in usages(image)] if image.is_machine_code else list(ptx_kernels(image))
+    symbols = kernel_symbols(image)
     kernels = {}
     for symbol in Elf(Span.of(data, file)).symbols:
         if (mention := _MENTION.match(symbol.name)) and (kernel := _mentioned(symbol.name, symbols)):

@@ -18,7 +18,8 @@ from kernelgate.runners._compilers import signatures
 from kernelgate.runners._compilers.cache import Compiled, cached
 from kernelgate.runners._compilers.errors import CompileError
 from kernelgate.runners._compilers.headers import add_stand_ins, follow_macros
-from kernelgate.runners._errors import UnavailableError, missing_package
+from kernelgate.runners._errors import UnavailableError
+from kernelgate.runners._extras import missing_package
 from kernelgate.runners._sources.mirror import readable
 from kernelgate.runners._sources.options import located
 from kernelgate.runners._sources.sources import Source

@@ -21,9 +21,10 @@ from kernelgate.runners._compilers.toolchain import Compiler
 from kernelgate.runners._compilers.tools import run_tool
 from kernelgate.runners._errors import KernelFaultError, UnavailableError
 from kernelgate.runners._platform import processor_features
+from kernelgate.runners._sources.files import decode, file_sha256
 from kernelgate.runners._sources.mirror import Mirrored, mirrored
 from kernelgate.runners._sources.options import command_words
-from kernelgate.runners._sources.sources import CUDA_SUFFIXES, Source, decode, file_sha256
+from kernelgate.runners._sources.sources import CUDA_SUFFIXES, Source
 
 _ADDITION = "kernelgate-addition-"
 _LOG_CHARACTERS = 6000

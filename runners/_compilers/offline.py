@@ -4,8 +4,8 @@ from pathlib import Path
 
 from kernelgate.runners._compilers import cuda, hip_clang, ocloc, ptxas
 from kernelgate.runners._compilers.cuda import Binary
+from kernelgate.runners._sources.files import decode_text
 from kernelgate.runners._sources.sources import CUDA_SUFFIXES, HIP_SUFFIXES, Source
-from kernelgate.runners._sources.text import decode_text
 
 
 def compile_for(source: Source, target: str, cache: Path, expression: str | None = None) -> Binary:

@@ -8,7 +8,8 @@ import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernelgate.runners._errors import UnavailableError, missing_package
+from kernelgate.runners._errors import UnavailableError
+from kernelgate.runners._extras import missing_package
 from kernelgate.runners._sources.sources import Source
 
 #: Our wrappers of two of its headers, which a compiler must find first.

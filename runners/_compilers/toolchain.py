@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kernelgate.runners._compilers.tools import find_tool, run_tool
-from kernelgate.runners._errors import UnavailableError, missing_package
+from kernelgate.runners._errors import UnavailableError
+from kernelgate.runners._extras import missing_package
 from kernelgate.runners._sources.options import PATH_VARIABLES, words
 
 #: A pattern for the environment variables that these compilers read.

@@ -10,7 +10,7 @@ from pathlib import Path
 from kernelgate.runners._compilers import ptxas
 from kernelgate.runners._compilers.tools import ToolRun, find_tool, run_tool
 from kernelgate.runners._errors import UnavailableError
-from kernelgate.runners._sources.text import decode_text
+from kernelgate.runners._sources.files import decode_text
 
 #: Each kind of verifier, and the backend under which its checks are listed.
 KINDS = {"ptxas": "cuda", "spirv-val": "opencl", "mlir-opt": "cpu"}
@@ -71,7 +71,7 @@ class Verifier:
         }
         return {name: f"module {{\n  module @a {{}}\n  {body}\n}}\n".encode() for name, body in bodies.items()}
 
-    def objection(self, name: str, module: bytes) -> str | None:
+    def diagnostic(self, name: str, module: bytes) -> str | None:
         """Return the verifier's diagnostic for a module, or None if it accepts the module.
 
         Raises `UnavailableError` if it cannot tell: it is missing, too old, or lacks a dialect.

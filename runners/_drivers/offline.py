@@ -11,19 +11,19 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from kernelgate.runners._api.device import DeviceInfo, Function, Image, ImageDevice, Limits, Parameter, Resources
-from kernelgate.runners._chips.serving import loadable_ptx, no_code, serving, unserved
+from kernelgate.runners._chips.loadable import loadable_code, loadable_ptx, why_no_code, without_code_for
 from kernelgate.runners._chips.table import Chip, CudaChip
 from kernelgate.runners._compilers import cuda, ptxas
 from kernelgate.runners._compilers.errors import CompileError
 from kernelgate.runners._compilers.offline import as_cubin, compile_for
 from kernelgate.runners._compilers.templates import instantiate
 from kernelgate.runners._errors import KernelFaultError, UnavailableError
-from kernelgate.runners._images.reading import codes, ptx_kernels, usages
+from kernelgate.runners._images.reading import codes, kernel_symbols, usages
 from kernelgate.runners._images.records import Code, ImageError, Usage
 from kernelgate.runners._images.symbols import matching, name_of, only_match, with_kinds
+from kernelgate.runners._sources.files import decode_text
 from kernelgate.runners._sources.metal import may_define, without_constants
 from kernelgate.runners._sources.sources import CUDA_SUFFIXES, Source
-from kernelgate.runners._sources.text import decode_text
 
 # How ptxas and clang refuse more static shared memory than the chip has.
 _TOO_MUCH_SHARED = re.compile(r"uses too much shared data|local memory \(\d+\) exceeds limit")
@@ -179,9 +179,9 @@ class _CompiledImage(ChipImage):
 
     def _fail_if_built_for_other_chips(self, name: str) -> None:
         """Raise "no-code" if the kernel is in a part of the library that was built only for other chips."""
-        for code in unserved(self._codes, self._chip):
-            if code.is_machine_code and matching(name, _by_symbol([code])):
-                why = no_code([each for each in self._codes if each.unit == code.unit], self._chip)
+        for code in without_code_for(self._codes, self._chip):
+            if code.is_machine_code and matching(name, kernel_symbols(code)):
+                why = why_no_code([each for each in self._codes if each.unit == code.unit], self._chip)
                 raise KernelFaultError("no-code", f"the part of {self._source.path.name} with {name} {why}")
 
     def _parameters(self, name: str, usage: Usage) -> Sequence[Parameter] | None:
@@ -244,13 +244,13 @@ class _MetalImage(ChipImage):
 def _contents(data: bytes, name: str, chip: Chip) -> _Contents:
     """Read what a file has for a chip. It is cached, since many declarations may name one large library."""
     images = list(codes(data, name))
-    machine_code, ptx = serving(images, chip), loadable_ptx(images, chip)
+    machine_code, ptx = loadable_code(images, chip), loadable_ptx(images, chip)
     entries: dict[str, list[Code]] = {}
     for code in ptx:
-        for symbol in set(ptx_kernels(code)):
+        for symbol in set(kernel_symbols(code)):
             entries.setdefault(symbol, []).append(code)
     if not (machine_code or entries):
-        raise KernelFaultError("no-code", f"{name} {no_code(images, chip)}")
+        raise KernelFaultError("no-code", f"{name} {why_no_code(images, chip)}")
     return _Contents(images, _by_symbol(machine_code), entries)
 
 

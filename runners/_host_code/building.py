@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from kernelgate.runners._compilers.cache import library_file
 from kernelgate.runners._compilers.errors import CompileError
 from kernelgate.runners._compilers.objects import ObjectFile, compile_object
 from kernelgate.runners._compilers.pytorch import PyTorch
@@ -15,7 +16,6 @@ from kernelgate.runners._errors import KernelFaultError, UnavailableError
 from kernelgate.runners._host_code import pointers
 from kernelgate.runners._host_code.linking import link
 from kernelgate.runners._host_code.pointers import Pointer
-from kernelgate.runners._host_code.support import as_file
 from kernelgate.runners._libraries import dwarf, lookup
 from kernelgate.runners._libraries.loading import Library
 from kernelgate.runners._libraries.lookup import Callee
@@ -154,7 +154,9 @@ def link_units(units: list[Unit], target: str | None, cache: Path, recorded_for:
     """Link a library. With `recorded_for`, it has the stand-in runtime, and shares its variables with no other use."""
     sources, objects = [unit.source for unit in units], [unit.built for unit in units]
     linked = link(sources, objects, target, cache, is_recorded=recorded_for is not None)
-    return BuiltLibrary(as_file(linked.data, f"{sources[0].path.name}.so", cache, recorded_for), units, linked.inputs)
+    return BuiltLibrary(
+        library_file(linked.data, f"{sources[0].path.name}.so", cache, recorded_for), units, linked.inputs
+    )
 
 
 def _not_callable(unit: Unit, name: str) -> KernelFaultError:

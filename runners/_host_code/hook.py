@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from kernelgate.runners._compilers.cache import default_folder
+from kernelgate.runners._compilers.cache import default_folder, library_file
 from kernelgate.runners._errors import UnavailableError
-from kernelgate.runners._host_code.support import as_file, compile_support
+from kernelgate.runners._host_code.support import compile_support
 from kernelgate.runners._images.symbols import name_of
 
 #: Takes the call, a name and an array of integers to read or fill. It returns 0, or one of CUDA's errors.
@@ -54,7 +54,7 @@ _ON_CALL = _Hook(_on_call)
 @functools.cache
 def _install() -> None:
     cache, text = default_folder(), Path(__file__).with_suffix(".c").read_text()
-    path = as_file(compile_support(text, cache, "-x", "c", "-shared"), "libkernelgate_hook.so", cache)
+    path = library_file(compile_support(text, cache, "-x", "c", "-shared"), "libkernelgate_hook.so", cache)
     try:
         library = ctypes.CDLL(str(path), os.RTLD_GLOBAL)
     except OSError as error:

@@ -4,13 +4,12 @@ import hashlib
 import mmap
 import os
 import re
-import struct
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from elftools.elf.enums import ENUM_SH_TYPE_BASE, ENUM_ST_INFO_BIND, ENUM_ST_INFO_TYPE
+from elftools.elf.enums import ENUM_SH_TYPE_BASE
 
 from kernelgate.runners._compilers import hip_clang, toolchain
 from kernelgate.runners._compilers.cache import Compiled, cached_by
@@ -19,12 +18,14 @@ from kernelgate.runners._compilers.objects import ObjectFile, architecture_optio
 from kernelgate.runners._compilers.pytorch import PyTorch
 from kernelgate.runners._compilers.tools import run_tool
 from kernelgate.runners._host_code.support import compile_support
+from kernelgate.runners._images import elf
 from kernelgate.runners._images.elf import Elf
 from kernelgate.runners._images.spans import Span
 from kernelgate.runners._libraries.dependencies import has_vendor_kernels
 from kernelgate.runners._libraries.process import loaded_as, loaded_files
+from kernelgate.runners._sources.files import file_sha256, in_real_folder
 from kernelgate.runners._sources.options import command_words
-from kernelgate.runners._sources.sources import Source, file_sha256
+from kernelgate.runners._sources.sources import Source
 
 # As GNU's linkers, lld and mold word it.
 _UNDEFINED = re.compile(r"undefined (?:reference to [`']|(?:hidden )?symbol: )([\w.$]+)")
@@ -38,9 +39,9 @@ _HIP_RUNTIME = re.compile(r"libamdhip64\.so.*")
 # These also choose a library when they are given to the link.
 _NEEDED_TO_LINK = re.compile(r"-f(openmp.*|sanitize=.*)|-pthread|-stdlib=.*|--(target|gcc-toolchain)=.*")
 _MOST_LOG_CHARACTERS = 6000
-_UNIQUE = 10
+_SYMBOL_TABLE, _SYMBOL_BYTES, _INFO_OFFSET = ENUM_SH_TYPE_BASE["SHT_SYMTAB"], 24, 4
 # Room for a missing array, so that an element of it is not taken for something else.
-_MOST_SYMBOL_BYTES, _MOST_MISSING_BYTES = 1 << 20, 1 << 28
+_MOST_ARRAY_BYTES, _MOST_MISSING_BYTES = 1 << 20, 1 << 28
 
 _MISSING = """
 struct missing {{ char* start; unsigned long stride, count; const char* const* names; struct missing* next; }};
@@ -191,7 +192,7 @@ def _named_files(options: Sequence[str], folders: Sequence[Path], base: Path) ->
             yield from [path for path in candidates if os.path.isfile(path)][:1]
         elif not option.startswith("-L"):
             paths = (base / word for word in re.split(r"[=,]", option) if word and not word.startswith("-"))
-            yield from (path.parent.resolve() / path.name for path in paths if os.path.isfile(path))
+            yield from map(in_real_folder, filter(os.path.isfile, paths))
 
 
 def _stand_in(name: str, nvcc: toolchain.Compiler, cache: Path, *options: str, depends_on: object = None) -> bytes:
@@ -222,7 +223,7 @@ def _stubs(missing: Sequence[str], runtime: bytes | None, cache: Path) -> tuple[
             guarded.append(symbol)
     if guarded:
         page = mmap.PAGESIZE
-        stride = max(min(_MOST_SYMBOL_BYTES, _MOST_MISSING_BYTES // len(guarded)) // page, 1) * page
+        stride = max(min(_MOST_ARRAY_BYTES, _MOST_MISSING_BYTES // len(guarded)) // page, 1) * page
         labels = "\n".join(rf'".globl {each}\n.hidden {each}\n{each}: .zero {stride}\n"' for each in guarded)
         names = ", ".join(f'"{each}"' for each in guarded)
         lines.append(_MISSING.format(page=page, labels=labels, names=names, stride=stride, count=len(guarded)))
@@ -236,10 +237,8 @@ def _weakened(data: bytes) -> bytes:
     a template or an inline function is then the library's own, where gcc would have all of a process's builds share it.
     """
     image, patched = Elf(Span.of(data, "an object")), bytearray(data)
-    thread_local, row = ENUM_ST_INFO_TYPE["STT_TLS"], struct.Struct("<IBBHQQ")
-    for table in (each for each in image.sections if each.type == ENUM_SH_TYPE_BASE["SHT_SYMTAB"]):
-        for start in range(table.offset, table.offset + table.size, row.size):
-            _, info, _, section, _, _ = row.unpack_from(data, start)
-            if (info & 0xF == thread_local and section == 0) or info >> 4 == _UNIQUE:
-                patched[start + 4] = ENUM_ST_INFO_BIND["STB_WEAK"] << 4 | info & 0xF
+    for index, table in enumerate(image.sections):
+        for number, symbol in enumerate(image.symbols_in(index) if table.type == _SYMBOL_TABLE else ()):
+            if (symbol.type == elf.THREAD_LOCAL and not symbol.section) or symbol.binding == elf.UNIQUE:
+                patched[table.offset + number * _SYMBOL_BYTES + _INFO_OFFSET] = elf.WEAK << 4 | symbol.type
     return bytes(patched)

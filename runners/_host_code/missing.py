@@ -7,8 +7,9 @@ from pathlib import Path
 
 from kernelgate.runners._images.symbols import name_of, unqualified_name
 from kernelgate.runners._sources.compile_commands import DatabaseError, listed_files
+from kernelgate.runners._sources.files import decode
 from kernelgate.runners._sources.functions import functions_in
-from kernelgate.runners._sources.sources import HOST_SUFFIXES, Source, decode
+from kernelgate.runners._sources.sources import HOST_SUFFIXES, Source
 
 
 def why_missing(symbol: str, sources: Sequence[Source]) -> str:

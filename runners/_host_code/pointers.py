@@ -11,8 +11,9 @@ from pathlib import Path
 
 from kernelgate.runners._compilers.signatures import unclashing
 from kernelgate.runners._images.symbols import base_name
+from kernelgate.runners._sources.files import decode
 from kernelgate.runners._sources.functions import DeclaredFunction, functions_in, is_name
-from kernelgate.runners._sources.sources import Source, decode
+from kernelgate.runners._sources.sources import Source
 
 PREFIX = "kernelgate_pointer_"
 _EXPORTED = '__attribute__((__visibility__("default"), __used__))'

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterator
 
 from kernelgate.runners._api.device import Parameter, Triple
-from kernelgate.runners._images.elf import Elf, Section
+from kernelgate.runners._images.elf import FUNCTION, Elf, Section
 from kernelgate.runners._images.records import Usage
 
 MACHINE = 190
@@ -15,8 +15,8 @@ _WARP = 32
 _NEW_ABI = 8
 _OLD_SPECIFIC_FLAG, _NEW_SPECIFIC_FLAG = 0x800, 0x8
 _SPECIFIC_TARGET = 0x09
-# A symbol's type, and then bits of its `other` field.
-_FUNCTION, _ENTRY, _SPACE, _SHARED = 2, 0x10, 0xE0, 0x40
+# Bits of a symbol's `other` field.
+_ENTRY, _SPACE, _SHARED = 0x10, 0xE0, 0x40
 _RELOCATIONS = {".rel": "<12xI", ".rela": "<12xI8x"}
 # The format of an .nv.info record that has a payload, and then the records' attributes.
 _HAS_PAYLOAD = 4
@@ -71,7 +71,7 @@ def _usages(elf: Elf) -> Iterator[Usage]:
     reserves = reserves_shared(elf)
     for index, symbol in enumerate(elf.symbols):
         # A device function has a text section too.
-        if not (symbol.info & 0xF == _FUNCTION and symbol.other & _ENTRY and symbol.section):
+        if not (symbol.type == FUNCTION and symbol.other & _ENTRY and symbol.section):
             continue
         name = symbol.name
         text, kernel_info = sections.get(f".text.{name}"), info.pop(f".nv.info.{name}", None)
@@ -133,7 +133,7 @@ def _awaits_linking(elf: Elf, sections: dict[str, Section], kernel: str) -> bool
             continue
         for (index,) in struct.iter_unpack(layout, elf.contents(table).read()):
             symbol = elf.symbols[index]
-            if symbol.info & 0xF == _FUNCTION and not symbol.other & _ENTRY and not symbol.name.startswith("$"):
+            if symbol.type == FUNCTION and not symbol.other & _ENTRY and not symbol.name.startswith("$"):
                 return True
             if symbol.other & _SPACE == _SHARED and symbol.size and elf.sections[symbol.section] != own_shared:
                 return True

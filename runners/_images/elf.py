@@ -14,6 +14,9 @@ from elftools.elf.enums import ENUM_E_TYPE, ENUM_SH_TYPE_BASE
 from kernelgate.runners._images.spans import Span
 
 MAGIC = b"\x7fELF"
+#: A symbol's types, and its bindings.
+FUNCTION, THREAD_LOCAL, INDIRECT_FUNCTION = 2, 6, 10
+LOCAL, WEAK, UNIQUE = 0, 2, 10
 _HEADER = "<4sBBxBB7xHH20xQI6xHHH"
 _SEGMENTS = "<32xQ14xHH"
 _SECTION = "<IIQ8xQQII16x"
@@ -67,6 +70,14 @@ class Symbol(NamedTuple):
     section: int
     value: int
     size: int
+
+    @property
+    def type(self) -> int:
+        return self.info & 0xF
+
+    @property
+    def binding(self) -> int:
+        return self.info >> 4
 
 
 class Elf:

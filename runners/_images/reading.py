@@ -9,7 +9,7 @@ from kernelgate.runners._images import archive, bundle, cubin, elf, fatbin, hsac
 from kernelgate.runners._images.elf import Elf
 from kernelgate.runners._images.records import Code, UnknownFormatError, Usage
 from kernelgate.runners._images.spans import Span
-from kernelgate.runners._sources.text import decode_text
+from kernelgate.runners._sources.files import decode_text
 
 _FORMATS = "a cubin, fatbin, PTX, AMD code object, offload bundle or zebin, nor an ELF file or archive"
 _PTX_HEAD_BYTES = 1 << 16
@@ -22,7 +22,7 @@ _ZEBIN_ADVICE = "build it with `ocloc --format zebin`"
 
 def codes(source: Path | bytes, name: str | None = None) -> Iterator[Code]:
     """Yield the images in a file, unit by unit. `name` is what messages call it. Raises only `ImageError`."""
-    span = Span.open(source, name or str(source)) if isinstance(source, Path) else Span.of(source, name or "the image")
+    span = _span_of(source, name)
     found = _in_binary(span, 0) or _in_ptx(span)
     if found is None:
         cause = f"it is not {_FORMATS}" if span.size else "it is empty"
@@ -45,25 +45,31 @@ def usages(code: Code) -> list[Usage]:
     return found
 
 
-def ptx_kernels(code: Code) -> list[str]:
-    """Return the symbol of each kernel in a PTX image."""
-    return [symbol.decode() for symbol in _PTX_ENTRY.findall(code.read())]
+def kernel_symbols(code: Code) -> list[str]:
+    """Return the symbol of each kernel in an image. Of the kinds of IR, only PTX can be read."""
+    if code.is_machine_code:
+        return [usage.name for usage in usages(code)]
+    return [symbol.decode() for symbol in _PTX_ENTRY.findall(code.read())] if code.kind == "ptx" else []
 
 
 def has_cuda_code(path: Path) -> bool:
     """Tell whether a host library embeds CUDA code, without reading that code. Raises only `ImageError`."""
-    return any(section.name == ".nv_fatbin" for section in Elf(Span.open(path, str(path))).sections)
+    return any(section.name == ".nv_fatbin" for section in Elf(_span_of(path)).sections)
 
 
 def ptx_modules(source: Path | bytes) -> list[str]:
     """Return all the PTX in a file, also that from which its device code was linked. Raises only `ImageError`."""
     found = list(codes(source))
-    span = Span.open(source, str(source)) if isinstance(source, Path) else Span.of(source, "the image")
+    span = _span_of(source)
     if span.peek(0, len(elf.MAGIC)) == elf.MAGIC:
         image = Elf(span)
         unlinked = (image.contents(each) for each in image.sections if each.name == "__nv_relfatbin")
         found += [code for section in unlinked for code in fatbin.codes(section)]
     return list(dict.fromkeys(code.read().decode(errors="replace") for code in found if code.kind == "ptx"))
+
+
+def _span_of(source: Path | bytes, name: str | None = None) -> Span:
+    return Span.open(source, name or str(source)) if isinstance(source, Path) else Span.of(source, name or "the image")
 
 
 def _in_binary(span: Span, depth: int) -> Iterator[Code] | None:

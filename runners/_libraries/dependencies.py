@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kernelgate.runners._errors import UnavailableError
-from kernelgate.runners._sources.sources import file_stamp
+from kernelgate.runners._sources.files import file_stamp, in_real_folder
 
 _LDD_SECONDS = 60
 _RESOLVED = re.compile(r"^\s*(\S.*?)(?: => (.*?))?(?: \(0x[0-9a-f]+\))?$", re.MULTILINE)
@@ -66,11 +66,6 @@ def project_files(library: Path) -> Iterator[Path]:
     for path in dependencies_of(library).found.values():
         if not is_platform(path):
             yield from (path, path.resolve())
-
-
-def in_real_folder(path: Path) -> Path:
-    """Resolve a path's folder, and keep its name even if that is a link."""
-    return path.parent.resolve() / path.name
 
 
 def is_platform(path: Path) -> bool:

@@ -12,11 +12,8 @@ from kernelgate.runners._images import archive, elf
 from kernelgate.runners._images.elf import Elf, Symbol
 from kernelgate.runners._images.records import ImageError
 from kernelgate.runners._images.spans import Span
-from kernelgate.runners._sources.sources import file_stamp
+from kernelgate.runners._sources.files import file_stamp
 
-# A symbol's `info` holds its type in the low four bits, and its binding in the high four.
-_FUNCTION, _INDIRECT_FUNCTION = 2, 10
-_LOCAL, _UNIQUE = 0, 10
 _UNDEFINED_SECTION = 0
 _IS_EXECUTABLE_FLAG = 0x08000000
 _OTHER_FILES = {
@@ -54,7 +51,7 @@ def local_functions(path: Path) -> list[str]:
         symbols = Elf(Span.open(path, path.name)).symbols
     except ImageError:
         return []
-    return [symbol.name for symbol in symbols if _is_function(symbol) and symbol.info >> 4 == _LOCAL]
+    return [symbol.name for symbol in symbols if _is_function(symbol) and symbol.binding == elf.LOCAL]
 
 
 def why_not_for_this_machine(path: Path) -> str | None:
@@ -83,12 +80,12 @@ def _read(path: Path, stamp: object) -> Exports:
     if (offset := tags.get(ENUM_D_TAG["DT_SONAME"])) is not None:
         strings = image.contents(image.sections[dynamic.link])
         soname = strings.peek(offset, 4096).partition(b"\0")[0].decode(errors="replace")
-    symbols = list(image.symbols_in(symbols_index))
+    symbols = image.symbols_in(symbols_index)
     defined = [each for each in symbols if each.section != _UNDEFINED_SECTION]
     return Exports(
-        functions={each.name: each.value for each in defined if _is_function(each) and each.info >> 4 != _LOCAL},
+        functions={each.name: each.value for each in defined if _is_function(each) and each.binding != elf.LOCAL},
         soname=soname,
-        unique_variables=frozenset(each.name for each in defined if each.info >> 4 == _UNIQUE),
+        unique_variables=frozenset(each.name for each in defined if each.binding == elf.UNIQUE),
         machine=image.machine,
         can_ask_driver=any(each.name == "cuDeviceGetAttribute" for each in symbols),
     )
@@ -109,4 +106,4 @@ def _shared_object(span: Span) -> Elf:
 
 
 def _is_function(symbol: Symbol) -> bool:
-    return symbol.info & 0xF in (_FUNCTION, _INDIRECT_FUNCTION)
+    return symbol.type in (elf.FUNCTION, elf.INDIRECT_FUNCTION)

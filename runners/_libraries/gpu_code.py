@@ -4,9 +4,9 @@ import mmap
 from collections.abc import Iterable
 from pathlib import Path
 
-from kernelgate.runners._chips.serving import loadable_ptx, serving
+from kernelgate.runners._chips.loadable import loadable_code, loadable_ptx
 from kernelgate.runners._chips.table import Chip
-from kernelgate.runners._images.reading import codes, ptx_kernels, usages
+from kernelgate.runners._images.reading import codes, kernel_symbols
 from kernelgate.runners._images.symbols import name_of
 
 
@@ -18,13 +18,7 @@ def backend_of(library: Path) -> str:
 
 def kernel_names(library: Path) -> set[str]:
     """Return the C++ name of each kernel in a library, for whichever chip."""
-    symbols: set[str] = set()
-    for code in codes(library, library.name):
-        if code.is_machine_code:
-            symbols.update(usage.name for usage in usages(code))
-        elif code.kind == "ptx":
-            symbols.update(ptx_kernels(code))
-    return set(map(name_of, symbols))
+    return {name_of(symbol) for code in codes(library, library.name) for symbol in kernel_symbols(code)}
 
 
 def may_hold(library: Path, symbol: str) -> bool:
@@ -33,7 +27,7 @@ def may_hold(library: Path, symbol: str) -> bool:
         return data.find(symbol.encode()) >= 0 and backend_of(library) != "cpu"
 
 
-def any_serves(libraries: Iterable[Path], chip: Chip) -> bool:
+def any_has_code_for(libraries: Iterable[Path], chip: Chip) -> bool:
     """Tell whether any of the libraries holds any code that a chip would load."""
     images = [code for library in libraries for code in codes(library, library.name)]
-    return bool(serving(images, chip) or loadable_ptx(images, chip))
+    return bool(loadable_code(images, chip) or loadable_ptx(images, chip))

@@ -16,7 +16,7 @@ from kernelgate.runners._images.symbols import name_of
 from kernelgate.runners._libraries import process
 from kernelgate.runners._libraries.dependencies import Dependencies, dependencies_of, is_platform
 from kernelgate.runners._libraries.exports import exports_of, why_not_for_this_machine
-from kernelgate.runners._sources.sources import file_sha256, file_stamp
+from kernelgate.runners._sources.files import file_sha256, file_stamp
 
 # The standard library's own statics, which any two C++ libraries share without harm.
 _STANDARD_VARIABLE = re.compile(r"_Z(GV)?Z?N?K?(St|S[absiod]|9__gnu_cxx|4cuda3std)|_ZT[SIV]")

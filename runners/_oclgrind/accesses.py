@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelgate.runners._oclgrind.builds import own_text
-from kernelgate.runners._sources.sources import Source, decode
+from kernelgate.runners._sources.files import decode
+from kernelgate.runners._sources.sources import Source
 
 _ENTITY = re.compile(r"(?:[Ee]ntity|Work-item): +(?:Global\S+ Local(\S+) )?Group")
 _GROUP = re.compile(r"entity: .*(Group\(.*?\))")

@@ -22,8 +22,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from kernelgate.runners._sources.files import decode, file_stamp
 from kernelgate.runners._sources.options import ProjectFlags, words
-from kernelgate.runners._sources.sources import CUDA_SUFFIXES, decode, file_stamp
+from kernelgate.runners._sources.sources import CUDA_SUFFIXES
 
 _HEADER_USERS = {".cuh": (".cu",), ".hpp": (".cc", ".cpp", ".cxx")}
 _LAUNCHERS = ("ccache", "sccache", "distcc", "icecc", "env")

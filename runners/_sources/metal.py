@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from kernelgate.runners._errors import KernelFaultError
 from kernelgate.runners._sources.comments import COMMENT_OR_LITERAL, uncommented
+from kernelgate.runners._sources.files import decode
 from kernelgate.runners._sources.options import command_words
-from kernelgate.runners._sources.sources import Source, decode
+from kernelgate.runners._sources.sources import Source
 
 _INCLUDE = re.compile(r'\s*#\s*(?:include|import)\s*(["<])([^">]+)[">]\s*')
 _ONCE = re.compile(r"^[ \t]*#[ \t]*pragma[ \t]+once\b.*", re.MULTILINE)

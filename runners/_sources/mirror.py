@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from kernelgate.runners._sources.files import decode
 from kernelgate.runners._sources.options import moved
-from kernelgate.runners._sources.sources import Source, decode
+from kernelgate.runners._sources.sources import Source
 
 
 @dataclass(frozen=True, kw_only=True)

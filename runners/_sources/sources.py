@@ -6,24 +6,21 @@ import re
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kernelgate.runners._errors import KernelFaultError
 from kernelgate.runners._sources.comments import uncommented
+from kernelgate.runners._sources.files import decode, in_real_folder, read_binary, read_file
 from kernelgate.runners._sources.includes import has_macro_include, include_operands, plain_name
 from kernelgate.runners._sources.options import Options, ProjectFlags, options_in
-from kernelgate.runners._sources.text import decode_text
 
-MAX_SOURCE_BYTES = 1 << 30
 CUDA_SUFFIXES = (".cu", ".cuh")
 #: Many projects build their CUDA files as HIP too.
 HIP_SUFFIXES = (".hip", *CUDA_SUFFIXES)
 #: C and C++ files, of which only host functions can be called.
 HOST_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".hpp")
 
-_SMALL_BYTES = 1 << 24
 _TEXT_SUFFIXES = (*CUDA_SUFFIXES, ".ptx", ".cl", ".hip", ".metal")
 # The C and C++ files that `covers=` may name.
 _C_SUFFIX = re.compile(r"\.([chit](pp|xx|\+\+)|c|cc|h|hh|cppm|mm?|cuh|inc|inl|tcc)", re.IGNORECASE)
@@ -99,7 +96,7 @@ class Source:
 
     @cached_property
     def data(self) -> bytes:
-        return _read(self.path) if self.is_text else _read_once(self.path, _cache_key(self.path))
+        return read_file(self.path) if self.is_text else read_binary(self.path)
 
     @property
     def is_text(self) -> bool:
@@ -201,7 +198,7 @@ class Source:
             candidates = (root / name for name in names for root in (path.parent, *folders))
             files = [each.absolute() for each in candidates if os.path.isfile(each)]
             found.spellings.update(files)
-            return [each.parent.resolve() / each.name for each in files]
+            return list(map(in_real_folder, files))
 
         told = [*self.learned.more_headers, *(self.learned.listed_headers or ())]
         found.spellings.update(told)
@@ -211,7 +208,7 @@ class Source:
             path = pending.pop()
             if path not in visited:
                 visited.add(path)
-                data = found.headers[path.resolve()] = self._in_place_of(path) or _read(path)
+                data = found.headers[path.resolve()] = self._in_place_of(path) or read_file(path)
                 pending += included_by(path, decode(data))
         return found
 
@@ -325,53 +322,3 @@ def _extended(folders: list[Path], more: Sequence[Path]) -> list[Path]:
     """Append those of `more` that exist, and are not among the folders yet."""
     others = dict.fromkeys(folder.resolve() for folder in more if os.path.isdir(folder))
     return [*folders, *(each for each in others if each not in folders)]
-
-
-@lru_cache(maxsize=4)
-def _read_once(path: Path, key: object) -> bytes:
-    """Read a binary through a cache, since many kernels may name one large library."""
-    return _read(path)
-
-
-def file_stamp(path: Path) -> tuple[int, int, int] | None:
-    """Return a file's size, inode and time of change, or None if it is not there."""
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return status.st_size, status.st_ino, status.st_ctime_ns
-
-
-def file_sha256(path: Path) -> str:
-    """Hash a file of any size. Raises `KernelFaultError` if it cannot be read."""
-    return _hash_once(path, _cache_key(path))
-
-
-@lru_cache(maxsize=256)
-def _hash_once(path: Path, key: object) -> str:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise KernelFaultError("compile-error", f"cannot read {path.name}: {error.strerror}") from None
-
-
-def _cache_key(path: Path) -> object:
-    """Return a value that changes whenever the file does. A fresh `object()` equals no other, so it skips the cache."""
-    stamp = file_stamp(path)
-    # A small file is read again, since it could be rewritten within one tick of the clock.
-    return stamp if stamp and stamp[0] > _SMALL_BYTES else object()
-
-
-def _read(path: Path) -> bytes:
-    try:
-        if path.stat().st_size > MAX_SOURCE_BYTES:
-            raise KernelFaultError("compile-error", f"{path.name} is larger than {MAX_SOURCE_BYTES >> 30} GiB")
-        return path.read_bytes()
-    except OSError as error:
-        raise KernelFaultError("compile-error", f"cannot read {path.name}: {error.strerror}") from None
-
-
-def decode(data: bytes) -> str:
-    """Decode a source file, and turn each kind of line ending into a newline."""
-    return decode_text(data).replace("\r\n", "\n").replace("\r", "\n")

@@ -29,7 +29,7 @@ LAYERS = {
     ],
     "runners": [
         "_errors _platform",
-        "_sources _ptx",
+        "_extras _sources _ptx",
         "_api",
         "_registry",
         "_images",

@@ -52,7 +52,7 @@ def _verify_all(verifier: Verifier, modules: Mapping[str, bytes], heartbeat: Hea
     for name, module in modules.items():
         try:
             with heartbeat.working(f"in {verifier.name}, at {name}"):
-                diagnostic = verifier.objection(name, module) if _COMMENT.sub(b"", module).strip() else "it is empty"
+                diagnostic = verifier.diagnostic(name, module) if _COMMENT.sub(b"", module).strip() else "it is empty"
         except UnavailableError as error:
             outcomes[name] = Outcome.NOT_RUN
             reasons.append(str(error))
@@ -75,7 +75,7 @@ def _verify_all(verifier: Verifier, modules: Mapping[str, bytes], heartbeat: Hea
 @functools.cache
 def _verify_planted(verifier: Verifier, name: str) -> GateResult:
     try:
-        diagnostic = verifier.objection(name, verifier.planted()[name])
+        diagnostic = verifier.diagnostic(name, verifier.planted()[name])
     except UnavailableError as error:
         if name == GOOD:
             raise

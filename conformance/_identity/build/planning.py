@@ -18,7 +18,7 @@ from kernelgate._project.chips import known_chips, served_chips
 from kernelgate._project.settings import InputError, Project
 from kernelgate._provenance.stamp import relative_name
 from kernelgate.receipts._format.records import from_json
-from kernelgate.runners._chips.serving import bare_target
+from kernelgate.runners._chips.loadable import bare_target
 
 _BACKENDS_OF_TARGETS = {r"sm_\d+[af]?": "cuda", r"gfx[\w:+-]+": "hip"}
 _BACKENDS_OF_SOURCES = {".cu": "cuda", ".hip": "hip", ".cl": "xpu"}

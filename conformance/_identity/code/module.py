@@ -146,7 +146,7 @@ class ElfModule:
             if start > end:
                 chunks.append(Chunk(end, start, self.node("", kind)))
             if start >= end:
-                is_function = symbol.info & 0xF == FUNCTION and kind == "code"
+                is_function = symbol.type == FUNCTION and kind == "code"
                 chunks.append(Chunk(start, start, self.node(symbol.name, "function" if is_function else kind)))
             end = max(end, start + symbol.size)
             last = chunks[-1] = chunks[-1]._replace(end=end)
@@ -192,7 +192,7 @@ class ElfModule:
                 node.add("linkage", symbol.info, symbol.other, symbol.section, symbol.value, symbol.size)
             return Location(self._externals[symbol.name], "", addend)
         offset = symbol.value - self.address(symbol.section)
-        if symbol.info & 0xF == _SECTION:
+        if symbol.type == _SECTION:
             return self.at(symbol.section, offset + addend)
         location = self.at(symbol.section, offset)
         # An unlinked cubin's shared variables all have their alignment as their value.
@@ -220,7 +220,7 @@ class ElfModule:
             elif section.type in types:
                 for offset, kind, symbol, addend in self.relocations(index):
                     target = self.target(symbol, addend)
-                    if section.type == REL and symbol.info & 0xF == _SECTION and symbol.section in self.chunks:
+                    if section.type == REL and symbol.type == _SECTION and symbol.section in self.chunks:
                         # The offset is somewhere in the instruction.
                         target = Location(self.all_of(symbol.section), "", 0)
                     self.link(self.at(section.info, offset), kind, target)
@@ -237,7 +237,7 @@ class ElfModule:
     def _sized_symbols(self) -> defaultdict[int, list[Symbol]]:
         by_section = defaultdict(list)
         for symbol in self.symbols:
-            if symbol.size and symbol.info & 0xF != _SECTION:
+            if symbol.size and symbol.type != _SECTION:
                 by_section[symbol.section].append(symbol)
         return by_section
 

@@ -78,7 +78,7 @@ def _read_functions(module: ElfModule) -> dict[CodeNode, bytes]:
             module.owners[index] = node, ""
     by_symbol = {node.symbol: node for node in texts}
     for symbol in module.symbols:
-        if symbol.info & 0xF == FUNCTION and symbol.section in module.owners and symbol.name[:1] != "$":
+        if symbol.type == FUNCTION and symbol.section in module.owners and symbol.name[:1] != "$":
             name = b"" if symbol.name in by_symbol else stable_name(symbol.name).encode()
             linkage = b"%d %d %d %b" % (symbol.info, symbol.other, symbol.value, name)
             module.owners[symbol.section][0].parts["linkage"].append(linkage)

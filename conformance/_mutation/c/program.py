@@ -10,7 +10,8 @@ from kernelgate._mutation.c.loops import TRAP, bounds, counters
 from kernelgate._mutation.c.operators import ROUND, mutants_in
 from kernelgate._mutation.mutants import Files, Mutant, Splice, distinct, spliced
 from kernelgate.runners._images.symbols import unqualified_name
-from kernelgate.runners._sources.sources import CUDA_SUFFIXES, HOST_SUFFIXES, Source, decode
+from kernelgate.runners._sources.files import decode
+from kernelgate.runners._sources.sources import CUDA_SUFFIXES, HOST_SUFFIXES, Source
 
 SUFFIXES = (".cl", ".hip", *CUDA_SUFFIXES, *HOST_SUFFIXES)
 

@@ -15,7 +15,8 @@ from typing import Any, Protocol
 from kernelgate.runners._api.arguments import cluster_or_none
 from kernelgate.runners._api.device import Geometry, Triple
 from kernelgate.runners._api.tensor_maps import TensorMap
-from kernelgate.runners._errors import KernelFaultError, UnavailableError, missing_package
+from kernelgate.runners._errors import KernelFaultError, UnavailableError
+from kernelgate.runners._extras import missing_package
 
 _DRIVER, _RUNTIME = 1, 2
 _ENTER = 0

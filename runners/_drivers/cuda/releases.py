@@ -8,7 +8,8 @@ from pathlib import Path
 from cuda.bindings import driver
 
 from kernelgate.runners._drivers.cuda.memory import call
-from kernelgate.runners._errors import UnavailableError, install_command
+from kernelgate.runners._errors import UnavailableError
+from kernelgate.runners._extras import install_command
 from kernelgate.runners._images.reading import codes
 from kernelgate.runners._images.records import ImageError
 

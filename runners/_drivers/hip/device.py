@@ -24,7 +24,7 @@ from kernelgate.runners._api.device import (
     Placement,
     Pointer,
 )
-from kernelgate.runners._chips.serving import bare_target, by_number
+from kernelgate.runners._chips.loadable import bare_target, by_number
 from kernelgate.runners._compilers import hip_clang
 from kernelgate.runners._compilers.templates import instantiate
 from kernelgate.runners._drivers.gpu import GpuDevice, GpuFunction

@@ -39,7 +39,8 @@ from kernelgate.runners._api.rows import Rows
 from kernelgate.runners._compilers import opencl_c
 from kernelgate.runners._compilers.errors import CompileError
 from kernelgate.runners._drivers.opencl import features, intel_cpu, pocl
-from kernelgate.runners._errors import DeviceLostError, KernelFaultError, UnavailableError, how_to_get
+from kernelgate.runners._errors import DeviceLostError, KernelFaultError, UnavailableError
+from kernelgate.runners._extras import how_to_get
 from kernelgate.runners._images import spirv
 from kernelgate.runners._memory import shared_poison
 from kernelgate.runners._memory.host import HostBlock

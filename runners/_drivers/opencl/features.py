@@ -13,7 +13,8 @@ import pyopencl as cl
 
 from kernelgate.runners._compilers.errors import CompileError
 from kernelgate.runners._drivers.opencl import intel_cpu
-from kernelgate.runners._errors import UnavailableError, how_to_get
+from kernelgate.runners._errors import UnavailableError
+from kernelgate.runners._extras import how_to_get
 from kernelgate.runners._sources.sources import Source
 
 

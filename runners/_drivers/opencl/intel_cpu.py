@@ -17,7 +17,8 @@ import numpy as np
 import pyopencl as cl
 
 from kernelgate.runners._api.device import SharedPoison
-from kernelgate.runners._errors import UnavailableError, install_command
+from kernelgate.runners._errors import UnavailableError
+from kernelgate.runners._extras import install_command
 from kernelgate.runners._sources.sources import Source
 
 PLATFORM = "Intel(R) OpenCL"

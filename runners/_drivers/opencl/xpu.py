@@ -10,7 +10,7 @@ import pyopencl as cl
 
 from kernelgate.runners._api.device import Capability, Device, Function, Image, Parameter
 from kernelgate.runners._chips import table
-from kernelgate.runners._chips.serving import no_code, serving
+from kernelgate.runners._chips.loadable import loadable_code, why_no_code
 from kernelgate.runners._chips.table import XpuChip
 from kernelgate.runners._compilers import opencl_c
 from kernelgate.runners._drivers.opencl import device as opencl
@@ -95,9 +95,9 @@ class XpuDevice(opencl.OpenClDevice):
         name = source.path.name
         images = _images(source.data, name)
         # Given code for another chip, the driver would quietly compile the SPIR-V in it.
-        loadable = serving(images, self._chip) if self._chip else images
+        loadable = loadable_code(images, self._chip) if self._chip else images
         if self._chip and not loadable:
-            raise KernelFaultError("no-code", f"{name} {no_code(images, self._chip)}")
+            raise KernelFaultError("no-code", f"{name} {why_no_code(images, self._chip)}")
         binary = loadable[0].read() if self._chip else source.data
         program = opencl_c.load_binary(self._queue, binary, name)
         code = loadable[0] if self._chip or len(images) == 1 else _images(bytes(program.binaries[0]), name)[0]

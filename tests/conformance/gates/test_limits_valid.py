@@ -87,7 +87,7 @@ def test_the_planted_modules_hold_under_usual_options(program, options):
 
     def is_accepted(name, module):
         try:
-            return verifier.objection(name, module) is None
+            return verifier.diagnostic(name, module) is None
         except UnavailableError:
             assert name == "unknown_dialect"
             return False

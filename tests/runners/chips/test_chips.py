@@ -9,7 +9,7 @@ import pytest
 from kernelgate._project.chips import known_chips, served_chips
 from kernelgate._project.settings import InputError, Project
 from kernelgate.runners._api.limits import RULES
-from kernelgate.runners._chips import rules, serving, table
+from kernelgate.runners._chips import loadable, rules, table
 from kernelgate.runners._chips.rules import card_problems, most_threads
 from kernelgate.runners._images.records import Code, Usage
 
@@ -182,7 +182,7 @@ def judged(chip, original):
     verdicts = [bool(each.broken) for each in fits]
     if chip.backend != "metal":
         targets = (original.target, *getattr(original, "also_runs", ()), "another")
-        verdicts += [bool(serving.serving([code(chip.backend, target)], chip)) for target in targets]
+        verdicts += [bool(loadable.loadable_code([code(chip.backend, target)], chip)) for target in targets]
     if chip.backend == "cuda":
         filling = dict(threads=1024, shared=original.shared_bytes, attributes=COOPERATIVE)
         launches = [filling | dict(groups=original.cores), dict(attributes={"is_dependent": True})]
@@ -246,20 +246,20 @@ def test_the_least_change_to_any_field_changes_a_verdict_or_else_an_occupancy(na
 )
 def test_a_chip_loads_the_nearest_machine_code(chip, targets, loaded):
     codes = [code(CHIPS[chip].backend, target) for target in targets.split()]
-    assert [each.chip for each in serving.serving(codes, CHIPS[chip])] == loaded.split()
-    assert serving.unserved(codes, CHIPS[chip]) == ([] if loaded else codes)
+    assert [each.chip for each in loadable.loadable_code(codes, CHIPS[chip])] == loaded.split()
+    assert loadable.without_code_for(codes, CHIPS[chip]) == ([] if loaded else codes)
 
 
 @pytest.mark.parametrize(
     ("target", "loads"), [("sm_75", True), ("sm_120f", True), ("sm_100f", False), ("sm_90a", False), ("sm_130", False)]
 )
 def test_ptx_loads_on_later_chips_unless_it_is_for_one_chip_or_family(target, loads):
-    assert bool(serving.loadable_ptx([code("cuda", f"{target}.ptx")], CHIPS["sm_121"])) == loads
+    assert bool(loadable.loadable_ptx([code("cuda", f"{target}.ptx")], CHIPS["sm_121"])) == loads
 
 
 def test_each_unit_needs_code_of_its_own():
     first, second = code("cuda", "sm_90", "first"), code("cuda", "sm_80", "second")
-    assert serving.unserved([first, second], CHIPS["sm_90"]) == [second]
+    assert loadable.without_code_for([first, second], CHIPS["sm_90"]) == [second]
 
 
 def test_a_card_may_have_fewer_cores_and_need_not_tell_everything():
@@ -280,7 +280,7 @@ def test_a_project_adds_chips_and_overrides_ours():
     assert (small.core_warps, small.shared_bytes, orin.shared_bytes) == (48, 1000, 166912)
     assert (hopper.cluster_groups, known_chips(settings(""))["sm_90"].cluster_groups) == (16, 8)
     # A Tegra loads no cubin of another chip.
-    assert serving.serving([code("cuda", "sm_80")], orin) == []
+    assert loadable.loadable_code([code("cuda", "sm_80")], orin) == []
 
 
 @pytest.mark.parametrize(

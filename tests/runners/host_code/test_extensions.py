@@ -8,7 +8,8 @@ from kernelgate._launch.host_code_harness import HostBuild
 from kernelgate.runners._api.device import DeviceArray
 from kernelgate.runners._chips.table import built_in
 from kernelgate.runners._compilers import pytorch
-from kernelgate.runners._errors import KernelFaultError, UnavailableError, missing_package
+from kernelgate.runners._errors import KernelFaultError, UnavailableError
+from kernelgate.runners._extras import missing_package
 from kernelgate.runners._host_code import hook
 
 from support.projects import Project, checker

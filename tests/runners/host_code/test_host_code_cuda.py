@@ -11,7 +11,8 @@ from kernelgate._launch.host_code_harness import HostBuild
 from kernelgate.runners._chips.table import built_in
 from kernelgate.runners._compilers import cuda as cuda_compilers
 from kernelgate.runners._compilers import nvrtc, toolchain
-from kernelgate.runners._errors import UnavailableError, missing_package
+from kernelgate.runners._errors import UnavailableError
+from kernelgate.runners._extras import missing_package
 from kernelgate.runners._host_code import hook
 from kernelgate.runners._libraries.loading import load
 from kernelgate.runners._sources.sources import Source

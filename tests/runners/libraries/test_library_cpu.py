@@ -7,7 +7,7 @@ import pytest
 
 from kernelgate.controls._library.build import SOURCE, library_for
 from kernelgate.references._errors import DeclarationError
-from kernelgate.runners._sources.sources import file_sha256
+from kernelgate.runners._sources.files import file_sha256
 
 from support.commands import command
 from support.libraries import build, declaration, row_sum_source

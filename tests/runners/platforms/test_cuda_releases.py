@@ -3,7 +3,7 @@
 import pytest
 from cuda.bindings import driver
 
-from kernelgate.runners import _errors
+from kernelgate.runners import _extras
 from kernelgate.runners._compilers.nvrtc import headers_for
 from kernelgate.runners._drivers.cuda import modules, releases
 from kernelgate.runners._errors import KernelFaultError, UnavailableError
@@ -75,5 +75,5 @@ def test_a_library_of_a_later_cuda_is_not_loaded(monkeypatch):
 
 
 def test_beside_cuda_12_the_advice_is_its_extra(monkeypatch):
-    monkeypatch.setattr(_errors, "_needs_cuda_12", lambda: True)
-    assert "[cuda12]" in str(_errors.missing_package("NVRTC", "cuda"))
+    monkeypatch.setattr(_extras, "_needs_cuda_12", lambda: True)
+    assert "[cuda12]" in str(_extras.missing_package("NVRTC", "cuda"))

@@ -15,7 +15,7 @@ from kernelgate._judge.request import Settings
 from kernelgate._launch.heartbeat import Heartbeat
 from kernelgate._run.checker import Checker
 from kernelgate.controls._library import build
-from kernelgate.runners import _errors, _platform
+from kernelgate.runners import _extras, _platform
 from kernelgate.runners._libraries.exports import exports_of
 
 from support.libraries import declaration
@@ -113,7 +113,7 @@ def test_with_no_compiler_there_the_library_runner_has_no_device(other_processor
 def test_nobody_is_sent_to_an_extra_that_is_empty_on_their_host(monkeypatch, system, machine, extra, advice):
     monkeypatch.setattr(platform, "system", lambda: system)
     monkeypatch.setattr(platform, "machine", lambda: machine)
-    assert advice in _errors.how_to_get(extra)
+    assert advice in _extras.how_to_get(extra)
 
 
 def test_nothing_imports_hypothesis_internals_which_our_oldest_release_of_it_lacks():

@@ -12,7 +12,7 @@ _FEATURES = re.compile(r"(?<=^sm_\d\d)a$|(?<=^sm_\d{3})[af]$|:.*")
 _TEGRA = ("sm_53", "sm_62", "sm_72", "sm_87", "sm_101")
 
 
-def serving(codes: Iterable[Code], chip: Chip) -> list[Code]:
+def loadable_code(codes: Iterable[Code], chip: Chip) -> list[Code]:
     """Return the machine code that the chip's driver would load: of each unit, the image nearest to the chip.
 
     A unit that was built with xnack both on and off gives two images.
@@ -20,17 +20,17 @@ def serving(codes: Iterable[Code], chip: Chip) -> list[Code]:
     return [code for unit in _units(codes, chip) for code in _nearest_machine_code(unit, chip)]
 
 
-def unserved(codes: Iterable[Code], chip: Chip) -> list[Code]:
+def without_code_for(codes: Iterable[Code], chip: Chip) -> list[Code]:
     """Return the images of every unit that is for the chip's backend but has no machine code for the chip."""
     return [code for unit in _units(codes, chip) if not _nearest_machine_code(unit, chip) for code in unit]
 
 
 def loadable_ptx(codes: Iterable[Code], chip: Chip) -> list[Code]:
     """Return the PTX that the driver would compile, for each unit that has no machine code for the chip."""
-    return [code for unit in _units(unserved(codes, chip), chip) for code in _nearest_ptx(unit, chip)]
+    return [code for unit in _units(without_code_for(codes, chip), chip) for code in _nearest_ptx(unit, chip)]
 
 
-def no_code(codes: Iterable[Code], chip: Chip) -> str:
+def why_no_code(codes: Iterable[Code], chip: Chip) -> str:
     """Explain why a file has no machine code for the chip, in words that follow the file's name."""
     images = list(codes)
     if ptx := loadable_ptx(images, chip):
