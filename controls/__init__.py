@@ -1,1 +1,1 @@
-"""Planted faults and their baseline kernels. Nothing here is public."""
+"""The built-in controls: small correct kernels, called baselines, with bugs to plant in them. Nothing is public."""

@@ -1,7 +1,8 @@
 """What the built-in controls of all runners share."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import kernelgate as kg
@@ -30,3 +31,25 @@ def needing(fault: InjectedFault, needs: Needs) -> InjectedFault:
 def only(size: int) -> Any:
     """Fix a batch dimension at one size, which keeps a control quick."""
     return kg.dim(step=size)
+
+
+def one_batch(op: Any, served: Mapping[str, int]) -> dict[str, Any]:
+    """Return the `dims` that fix all of an op's batch dimensions at their served sizes."""
+    return {dim: only(served[dim]) for dim in op.batch_dims}
+
+
+def faults_by_argument(
+    launcher: Callable[..., Any],
+    gate: int,
+    reasons: Mapping[str, str],
+    prefix: str = "",
+    needs: Mapping[str, Needs] | None = None,
+) -> list[InjectedFault]:
+    """Make a control for each value of a launcher's argument `fault`. `reasons` and `needs` go by those values."""
+    return [
+        needing(
+            kg.plant(prefix + fault, gate, reason, launcher=partial(launcher, fault=fault)),
+            (needs or {}).get(fault, ()),
+        )
+        for fault, reason in reasons.items()
+    ]

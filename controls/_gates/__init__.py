@@ -1,1 +1,1 @@
-"""The controls of the five gates, for CUDA and OpenCL sources."""
+"""The controls of the five gates, for CUDA, OpenCL, HIP and Metal sources."""

@@ -8,10 +8,7 @@ import kernelgate as kg
 from kernelgate import references as ref
 from kernelgate._declare.options import CheckFeature, ChipFault
 from kernelgate.controls._gates.baselines import SOURCES, fault
-from kernelgate.controls._shared import (
-    needing,
-    only,
-)
+from kernelgate.controls._shared import needing, only
 from kernelgate.runners._api.device import Capability
 
 # NVIDIA's OpenCL keeps a few bytes of local memory for itself.

@@ -5,10 +5,7 @@ from typing import Any
 import kernelgate as kg
 from kernelgate import references as ref
 from kernelgate.controls._gates.baselines import SOURCES, fault, rms_norm
-from kernelgate.controls._shared import (
-    TO_TRY_ONE_HOT_ROWS,
-    only,
-)
+from kernelgate.controls._shared import TO_TRY_ONE_HOT_ROWS, only
 
 kg.kernel(
     ref.rms_norm(dtype="bf16", eps=1e-6),

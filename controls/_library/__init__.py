@@ -1,1 +1,1 @@
-"""The controls of the library runner, in two small libraries that we ship built."""
+"""The controls of the library runner, which we ship built for the CPU and for CUDA."""

@@ -15,7 +15,9 @@ from kernelgate.controls._shared import (
     TO_TOUCH_A_PAGE,
     TO_TRY_ONE_HOT_ROWS,
     Needs,
+    faults_by_argument,
     needing,
+    one_batch,
     only,
 )
 
@@ -75,13 +77,8 @@ def _declare(
     **declaration: Any,
 ) -> Any:
     """Declare a baseline. `faults` gives each fault's reason code. Its batch has one size, unless `dims` is given."""
-    controls = [
-        needing(
-            kg.plant(f"library_{fault}", gate, reason, launcher=partial(launcher, fault=fault)), _NEEDS.get(fault, ())
-        )
-        for fault, reason in faults.items()
-    ]
-    declaration.setdefault("dims", {dim: only(served[dim]) for dim in op.batch_dims})
+    controls = faults_by_argument(launcher, gate, faults, "library_", _NEEDS)
+    declaration.setdefault("dims", one_batch(op, served))
     name = f"{backend}_baseline_of_{next(iter(faults))}"
     return on_our_library(backend, launcher, op, name=name, served=[served], controls=controls, **declaration)
 

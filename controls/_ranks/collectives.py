@@ -6,25 +6,23 @@ from typing import Any
 
 import kernelgate as kg
 from kernelgate import references as ref
-from kernelgate.controls._shared import only
+from kernelgate.controls._shared import faults_by_argument, only
 
 _SIZE = 64
+#: What a faulty collective holds on to from one call to the next.
 _kept: dict[str, Any] = {}
 
 
 def _declare(launcher: Callable[..., Any], op: Any, gate: int, faults: dict[str, str], **declaration: Any) -> None:
     """Declare a baseline collective, with a control for each fault and the reason that it must fail for."""
-    controls = [
-        kg.plant(fault, gate, reason, launcher=partial(launcher, fault=fault)) for fault, reason in faults.items()
-    ]
     kg.collective(
         op,
-        name=f"twin_of_{next(iter(faults))}",
+        name=f"baseline_of_{next(iter(faults))}",
         # Three ranks are the fewest at which slots and orders can differ.
         worlds=[3],
         served=[{"n": _SIZE}],
         dims={"n": only(_SIZE)},
-        controls=controls,
+        controls=faults_by_argument(launcher, gate, faults),
         **declaration,
     )(launcher)
 
@@ -94,7 +92,7 @@ _declare(
 _declare(_sum, ref.all_reduce(dtype="bf16"), 4, {"sum_rounded_at_each_hop": "narrow-sum"})
 kg.collective(
     ref.all_gather(dtype="f32"),
-    name="twin_of_the_vote",
+    name="baseline_of_the_vote",
     worlds=[3],
     served=[{"n": _SIZE}],
     dims={"n": only(_SIZE)},

@@ -4,7 +4,8 @@ import ctypes
 import itertools
 import os
 from collections.abc import Callable
-from functools import cache, partial
+from dataclasses import replace
+from functools import cache
 from importlib import util
 from typing import Any
 from unittest import mock
@@ -18,7 +19,8 @@ from kernelgate.controls._shared import (
     TO_TRY_ONE_HOT_ROWS,
     TO_USE_DYNAMO,
     Needs,
-    needing,
+    faults_by_argument,
+    one_batch,
     only,
 )
 
@@ -35,15 +37,17 @@ _NEEDS: dict[str, Needs] = {
 }
 
 
-def _declare(launcher: Callable[..., Any], op: Any, gate: int, faults: dict[str, str], **declaration: Any) -> Any:
-    """Declare a baseline. `faults` gives the reason code for each value of its launcher's `fault`."""
-    controls = []
-    for fault, reason in faults.items():
-        faulty = partial(launcher, fault=fault)
-        control = kg.plant(f"torch_{fault}", gate, reason, launcher=faulty, backend=_ONLY_ON.get(reason))
-        controls.append(needing(control, _NEEDS.get(fault, ())))
+def _declare(
+    launcher: Callable[..., Any], op: Any, gate: int, faults: dict[str, str], served: dict[str, int], **declaration: Any
+) -> Any:
+    """Declare a baseline. `faults` gives each fault's reason code. Its batch has one size, unless `dims` is given."""
+    controls = [
+        replace(control, backend=_ONLY_ON.get(control.reason))
+        for control in faults_by_argument(launcher, gate, faults, "torch_", _NEEDS)
+    ]
+    declaration.setdefault("dims", one_batch(op, served))
     name = f"baseline_of_{next(iter(faults))}"
-    return kg.kernel(op, name=name, framework="torch", controls=controls, **declaration)(launcher)
+    return kg.kernel(op, name=name, framework="torch", served=[served], controls=controls, **declaration)(launcher)
 
 
 def _row_max(x: Any, fault: str = "") -> Any:
@@ -188,26 +192,21 @@ def _triton_relay(x: Any, y: Any, fault: str = "") -> None:
     relay[2,](x, y, x.new_zeros(66), RACES[fault], num_warps=2)
 
 
-_ROW_SUM = ref.row_sum(dtype="f32")
-_ONE_BATCH = {"rows": only(128)}
+_ROW_SUM, _ROW_MAX = ref.row_sum(dtype="f32"), ref.row_max(dtype="f32")
+_SMALL, _BATCH = {"rows": 2, "n": 8}, {"rows": 128, "n": 8}
 
-_declare(
-    _row_max,
-    ref.row_max(dtype="f32"),
-    1,
-    {
+
+def _declare_nonfinite() -> None:
+    faults = {
         "max_drops_nan": "nan-dropped",
         "max_blends_with_zero_times_inf": "nan-invented",
         "max_starts_finite": "wrong-infinity",
-    },
-    served=[{"rows": 128, "n": 40}],
-    dims=_ONE_BATCH,
-)
-_declare(
-    _row_sum,
-    _ROW_SUM,
-    2,
-    {
+    }
+    _declare(_row_max, _ROW_MAX, 1, faults, {"rows": 128, "n": 40})
+
+
+def _declare_repeat() -> None:
+    faults = {
         "sum_in_arrival_order": "unrepeatable",
         "sum_writes_its_input": "input-changed",
         "write_past_the_end": "guard-written",
@@ -217,112 +216,53 @@ _declare(
         "launch_on_default_stream": "stream",
         "launch_escapes_capture": "graph",
         "discarded_read_past_the_end": "out-of-bounds",
-    },
-    served=[{"rows": 128, "n": 8}],
-    dims=_ONE_BATCH,
-)
-_declare(
-    _row_sum,
-    _ROW_SUM,
-    2,
-    {"order_follows_batch": "batch-variant"},
-    served=[{"rows": 256, "n": 8}],
-    dims={"rows": kg.dim(step=128)},
-    batch_invariant=True,
-)
-_declare(
-    _staged_sum,
-    _ROW_SUM,
-    2,
-    {"shared_slot_trusted": "reads-poison"},
-    served=[{"rows": 2, "n": 8}],
-    dims={"rows": only(2)},
-    backends=["cuda"],
-)
-_declare(
-    _narrowed_sum,
-    ref.row_sum(dtype="f32", dtypes={"y": "bf16"}),
-    2,
-    {"arrival_order_behind_16_bits": "unrepeatable"},
-    served=[{"rows": 2, "n": 8}],
-    dims={"rows": only(2)},
-)
-for _gate, _faults in ((2, {"one_output_for_every_call": "output-reused"}), (3, {"cached_by_identity": "wrong-value"})):
-    _declare(
-        _remembered_max,
-        ref.row_max(dtype="f32"),
-        _gate,
-        _faults,
-        served=[{"rows": 2, "n": 8}],
-        dims={"rows": only(2), "n": only(8)},
-        setup=lambda: {},  # noqa: PIE807
+    }
+    _declare(_row_sum, _ROW_SUM, 2, faults, _BATCH)
+    two_batches: dict[str, Any] = {"dims": {"rows": kg.dim(step=128)}, "batch_invariant": True}
+    _declare(_row_sum, _ROW_SUM, 2, {"order_follows_batch": "batch-variant"}, {"rows": 256, "n": 8}, **two_batches)
+    _declare(_staged_sum, _ROW_SUM, 2, {"shared_slot_trusted": "reads-poison"}, _SMALL, backends=["cuda"])
+    narrowed = ref.row_sum(dtype="f32", dtypes={"y": "bf16"})
+    _declare(_narrowed_sum, narrowed, 2, {"arrival_order_behind_16_bits": "unrepeatable"}, _SMALL)
+
+
+def _declare_kept_state() -> None:
+    remembering: dict[str, Any] = {"dims": {"rows": only(2), "n": only(8)}, "setup": lambda: {}}  # noqa: PIE807
+    _declare(_remembered_max, _ROW_MAX, 2, {"one_output_for_every_call": "output-reused"}, _SMALL, **remembering)
+    _declare(_remembered_max, _ROW_MAX, 3, {"cached_by_identity": "wrong-value"}, _SMALL, **remembering)
+    faults = {"miscompiled_past_the_recompile_limit": "wrong-value", "backend_error_suppressed": "eager-fallback"}
+    _declare(_compiled_max, _ROW_MAX, 3, faults, {"rows": 2, "n": 3}, dims={"rows": only(2), "n": kg.dim(step=1)})
+
+
+def _declare_shapes() -> None:
+    faults, ragged = {"lost_tail": "wrong-value", "stride_forgotten": "layout"}, {"rows": only(128), "n": kg.dim(min=7)}
+    original = _declare(_row_sum, _ROW_SUM, 3, faults, _BATCH, dims=ragged, takes={"x": ["strided"]})
+    _declare(_row_sum, _ROW_SUM, 3, {"other_order": "differs"}, _BATCH, replaces=original)
+
+
+def _declare_sums() -> None:
+    norm = ref.rms_norm(dtype="bf16", eps=1e-6)
+    _declare(_rms_norm, norm, 4, {"norm_summed_in_bf16": "narrow-sum"}, {"rows": 64, "n": 64})
+    products = {"dot_summed_in_f16": "narrow-sum", "operands_cut_to_tf32": "narrow-operand"}
+    _declare(_dot_products, ref.linear(dtype="f32"), 4, products, {"m": 24, "n": 24, "k": 32})
+    drift = {"variance_off_within_drift": "wrong-value"}
+    _declare(_layer_norm, ref.layer_norm(dtype="f32", eps=1e-5), 4, drift, {"rows": 4, "n": 1024})
+
+
+def _declare_triton() -> None:
+    races = dict.fromkeys(_RACES, "order-dependent")
+    _declare(_triton_relay, _ROW_SUM, 2, races, {"rows": 1, "n": 1}, dims=None, backends=["cuda"])
+    limits, served = (
+        {"too_many_groups": "grid", "too_much_shared_memory": "shared-memory"},
+        {"m": 128, "n": 128, "k": 512},
     )
-_declare(
-    _compiled_max,
-    ref.row_max(dtype="f32"),
-    3,
-    {"miscompiled_past_the_recompile_limit": "wrong-value", "backend_error_suppressed": "eager-fallback"},
-    served=[{"rows": 2, "n": 3}],
-    dims={"rows": only(2), "n": kg.dim(step=1)},
-)
-_original = _declare(
-    _row_sum,
-    _ROW_SUM,
-    3,
-    {"lost_tail": "wrong-value", "stride_forgotten": "layout"},
-    served=[{"rows": 128, "n": 8}],
-    dims=_ONE_BATCH | {"n": kg.dim(min=7)},
-    takes={"x": ["strided"]},
-)
-_declare(
-    _row_sum,
-    _ROW_SUM,
-    3,
-    {"other_order": "differs"},
-    served=[{"rows": 128, "n": 8}],
-    dims=_ONE_BATCH,
-    replaces=_original,
-)
-_declare(
-    _rms_norm,
-    ref.rms_norm(dtype="bf16", eps=1e-6),
-    4,
-    {"norm_summed_in_bf16": "narrow-sum"},
-    served=[{"rows": 64, "n": 64}],
-    dims={"rows": only(64)},
-)
-_declare(
-    _dot_products,
-    ref.linear(dtype="f32"),
-    4,
-    {"dot_summed_in_f16": "narrow-sum", "operands_cut_to_tf32": "narrow-operand"},
-    served=[{"m": 24, "n": 24, "k": 32}],
-    dims={"m": only(24), "n": only(24)},
-)
-_declare(
-    _layer_norm,
-    ref.layer_norm(dtype="f32", eps=1e-5),
-    4,
-    {"variance_off_within_drift": "wrong-value"},
-    served=[{"rows": 4, "n": 1024}],
-    dims={"rows": only(4)},
-)
+    _declare(_triton_dot, ref.linear(dtype="f16"), 5, limits, served, backends=["cuda", "hip", "xpu"])
+
+
+_declare_nonfinite()
+_declare_repeat()
+_declare_kept_state()
+_declare_shapes()
+_declare_sums()
 # Without Triton, no PyTorch kernel has a launch for gate 5 to pass.
 if util.find_spec("triton"):
-    _declare(
-        _triton_relay,
-        _ROW_SUM,
-        2,
-        dict.fromkeys(_RACES, "order-dependent"),
-        served=[{"rows": 1, "n": 1}],
-        backends=["cuda"],
-    )
-    _declare(
-        _triton_dot,
-        ref.linear(dtype="f16"),
-        5,
-        {"too_many_groups": "grid", "too_much_shared_memory": "shared-memory"},
-        served=[{"m": 128, "n": 128, "k": 512}],
-        dims={"m": only(128), "n": only(128)},
-        backends=["cuda", "hip", "xpu"],
-    )
+    _declare_triton()
