@@ -13,7 +13,7 @@ from kernelgate.references._evaluate.float64 import compute
 from kernelgate.references._evaluate.narrowed import Miscounted, Narrowed
 from kernelgate.references._formats import F32, Array, Format
 from kernelgate.references._formula.cuts import bits_after_cuts, with_cuts
-from kernelgate.references._formula.graph import SUMS, Node, walk
+from kernelgate.references._formula.graph import Node, walk
 from kernelgate.references._formula.op import Op
 from kernelgate.references._intervals.expected import Index
 from kernelgate.references._intervals.layers import layers, widths
@@ -133,8 +133,7 @@ class FormulaOp(Op):
 
         # By itself, an output may be separable where the whole op is not.
         alone = replace(self, outputs={output: self.outputs[output]}, results={output: self.results[output]})
-        # A variance takes a mean of its own.
-        sums = sum(1 + (node.kind == "variance") for node in alone.nodes if node.kind in SUMS)
+        sums = self.sums_behind(output)
         # Under a causal mask, the last rows have the longest sums.
         for window in reversed(list(windows(alone, shape, products=True))):
             sizes = {**shape, **{dim: len(span) for dim, span in window.items()}}

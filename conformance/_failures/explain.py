@@ -26,6 +26,8 @@ _SUMMARIES = {
     "wrong-value": "{} is outside its interval",
 }
 _MILLION = 1e6
+# A count of more ulps than this tells a reader less than the difference does.
+_MOST_ULPS = 1000
 
 
 def describe(context: CheckContext, case: Case, mismatch: Mismatch) -> Finding:
@@ -35,7 +37,7 @@ def describe(context: CheckContext, case: Case, mismatch: Mismatch) -> Finding:
     lines = [f"at {context.kernel.describe(case.shape)}, {_symptom(mismatch)}"]
     if labels:
         held = (f"{name} holds {label}{_moved(context, name)}" for name, label in labels.items())
-        lines.append("there " + "; ".join(held))
+        lines.append("inputs there: " + "; ".join(held))
     is_tiled = any(rule.tile for rule in context.kernel.dims.values())
     if not is_tiled and any(label.endswith(tuple(TILE_POSITIONS)) for label in labels.values()):
         lines.append(f"no tile is declared, so one is taken to have {DEFAULT_TILE} elements")
@@ -104,7 +106,7 @@ def _symptom(mismatch: Mismatch) -> str:
 
 
 def _distance(mismatch: Mismatch, low: float, high: float) -> str:
-    """Give an error in ulps of the output, and in error bounds if any error is allowed."""
+    """Give an error in ulps or as a difference, and also in error bounds if any error is allowed."""
     stored, roundings = mismatch.stored, mismatch.expected.roundings
     format, nearest = roundings[-1], min(max(stored, low), high)
     if mismatch.reason != "wrong-value" or not math.isfinite(nearest):
@@ -113,10 +115,14 @@ def _distance(mismatch: Mismatch, low: float, high: float) -> str:
         return f"it is no {roundings[0].name} value"
     if not format.is_float:
         return f"off by {abs(int(stored) - int(nearest)):,}"
-    ulps = counted_with_commas(abs(_ordinal(stored, format) - _ordinal(nearest, format)), f"{format.name} ulp")
-    words = f"{ulps} outside" if low < high else f"off by {ulps}"
+    count = abs(_ordinal(stored, format) - _ordinal(nearest, format))
+    ulps = counted_with_commas(count, f"{format.name} ulp")
+    if count > _MOST_ULPS:
+        words = f"off by {abs(stored - nearest):.3g}"
+    else:
+        words = f"{ulps} outside" if low < high else f"off by {ulps}"
     if not math.isfinite(mismatch.ratio):
-        return f"{words}; on these values no step may err"
+        return f"{words}; on these inputs the result must be exact"
     bounds = f"{_figure(mismatch.ratio)} error bounds from the exact value"
     # The bounds are fp32's, so one ulp of a narrower type is very many of them.
     return f"{words}; {bounds}" if roundings[0] is F32 else f"{words}; before rounding to {roundings[0].name}, {bounds}"

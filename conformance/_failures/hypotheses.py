@@ -158,9 +158,9 @@ class Hypotheses:
 
         # Outputs that are all zero would match any fault that leaves out every term.
         has_values = any(sample.stored.any() for sample in self._samples)
-        for fault, cause in miscounted_sums(sums.count) if has_values else ():
+        for fault, cause, simulated in miscounted_sums(sums.count) if has_values else ():
             if agreement := sums.agreement(fault):
-                return Hypothesis(cause, agreement.describe("that fault"), partial(gives, fault), is_imprecision=False)
+                return Hypothesis(cause, agreement.describe(simulated), partial(gives, fault), is_imprecision=False)
         # Structures that share much give many of the same outputs, so the nearest is the one to name.
         best: tuple[NarrowSum, Agreement] | None = None
         for narrow in itertools.chain(self._matrix_units(), narrow_sums(sums.count, self._plausible_accumulators())):

@@ -60,7 +60,7 @@ class InputKinds:
         return {each.name: self._at(each, self._summaries[each.name][1], index) for each in self._inputs}
 
     def traits(self, index: Mapping[str, Array], is_gross: Array | bool) -> dict[str, Array]:
-        """Return the traits of each input behind the same elements, given which of those are grossly wrong."""
+        """Return each input's traits behind those elements. For a gross error, fewer values count as everyday."""
         peaks = self.peaks(index)
         return {
             each.name: _with_sizes(

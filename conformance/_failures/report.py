@@ -10,8 +10,9 @@ from kernelgate._failures.witnesses import Way, Witnesses
 from kernelgate._inputs.cases import Case
 from kernelgate._judge.check import CheckContext
 from kernelgate._judge.compare import Score
+from kernelgate._launch.edge_shapes import edge_advice
 from kernelgate._launch.harness import Conditions, LaunchResult
-from kernelgate.receipts._format.severities import severity_rank
+from kernelgate.receipts._format.severities import Severity, severity_rank
 from kernelgate.references._protocol import Expected, Shape
 
 # Tells the findings that stand in until the sweep ends from the check's others.
@@ -79,6 +80,8 @@ class Reporter:
                 faults += Diagnosis(
                     context, evidence, witnesses, shapes, names_reasons=self._names_reasons, is_first=not faults
                 ).faults()
+        for fault in faults:
+            self._note_edge_shape(fault)
         faults.sort(key=lambda fault: severity_rank(fault.finding.severity))
         context.findings = {key: finding for key, finding in context.findings.items() if _PROVISIONAL not in key}
         for number, fault in enumerate(faults):
@@ -103,3 +106,11 @@ class Reporter:
                     witness.conditions,
                     witness.way,
                 )
+
+    def _note_edge_shape(self, fault: Fault) -> None:
+        """Say so if an output is wrong only at shapes that kernelgate added."""
+        kernel, witness = self._context.kernel, fault.witness
+        shapes = self._shapes.get(witness.way.output, [])
+        is_edge_only = witness.case.shape in shapes and not any(shape in kernel.served for shape in shapes)
+        if is_edge_only and fault.finding.severity is Severity.EVERYDAY:
+            fault.finding.lines.append(f"no served shape was wrong, and {edge_advice(kernel, witness.case.shape)}")

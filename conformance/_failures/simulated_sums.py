@@ -1,7 +1,7 @@
 """The faults in a sum that a diagnosis simulates, and the test of whether one gives a kernel's outputs."""
 
 from collections.abc import Iterable, Iterator, Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -26,6 +26,8 @@ _MOST_TERMS_IN_ALL = 1 << 26
 _ONE_MISS_IN = 10
 # Where a formula has more sums than this, they are only all faulty together.
 _MOST_SUMS_APART = 4
+# The relative error of the few fp32 steps that follow a sum.
+_ROUNDING_SHARE = 2.0**-19
 _TILES = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 
 
@@ -59,7 +61,10 @@ class _Part:
         expected = self.expected
         with np.errstate(all="ignore"):
             simulated = self.part.simulate(fault)
-            is_near = expected.around(simulated + self._offset).admits(self.stored)
+            # A fault that makes an output larger makes its rounding errors larger too.
+            growth = np.fmax(np.abs(simulated) - np.abs(expected.middle), 0)
+            widened = replace(expected, radius=expected.radius + _ROUNDING_SHARE * np.nan_to_num(growth, posinf=0))
+            is_near = widened.around(simulated + self._offset).admits(self.stored)
             # A wide interval that is moved a little takes in much by chance, so the fault must fail there too.
             return np.asarray(is_near & ~(self.is_wrong & expected.admits(expected.stored(simulated))))
 
@@ -127,18 +132,28 @@ def narrow_sums(count: int, accumulators: Iterable[Format]) -> Iterator[NarrowSu
                     yield NarrowSum(format, structure, rescaled=False, truncates=truncates)
 
 
-def miscounted_sums(count: int) -> Iterator[tuple[MiscountedSum, str]]:
-    """Yield the ways to miscount terms that are tried on an output with so many sums behind it, each in words."""
+class Miscount(NamedTuple):
+    """A way to miscount a sum's terms, with the words that report it."""
+
+    fault: MiscountedSum
+    cause: str
+    #: Completes "the outputs match ...".
+    simulated: str = "that fault"
+
+
+def miscounted_sums(count: int) -> Iterator[Miscount]:
+    """Yield the miscounts to try on an output that depends on `count` sums."""
     for only in _choices_of_sums(count):
-        yield MiscountedSum(kept=lambda n: slice(n - 1), only=only), "a sum leaves out its last term"
-        yield MiscountedSum(kept=lambda n: slice(1, n), only=only), "a sum leaves out its first term"
-        yield MiscountedSum(divisor=lambda n: n - 1, only=only), "a mean of n terms is divided by n - 1"
-        yield MiscountedSum(divisor=lambda n: n + 1, only=only), "a mean of n terms is divided by n + 1"
+        yield Miscount(MiscountedSum(kept=lambda n: slice(n - 1), only=only), "a sum leaves out its last term")
+        yield Miscount(MiscountedSum(kept=lambda n: slice(1, n), only=only), "a sum leaves out its first term")
+        yield Miscount(MiscountedSum(divisor=lambda n: n - 1, only=only), "a mean of n terms is divided by n - 1")
+        yield Miscount(MiscountedSum(divisor=lambda n: n + 1, only=only), "a mean of n terms is divided by n + 1")
     for tile in _TILES:
-        cause = f"a sum leaves out the terms past its last whole {tile}"
-        yield MiscountedSum(kept=partial(_whole_tiles, tile=tile)), cause
+        # Several tiles give the same sum at one length, so the cause names none.
+        simulated = f"a sum that stops at its last multiple of {tile} terms"
+        yield Miscount(MiscountedSum(kept=partial(_whole_tiles, tile=tile)), "a sum leaves out its tail", simulated)
         cause = f"a mean is divided by its length rounded up to a multiple of {tile}"
-        yield MiscountedSum(divisor=partial(_padded_length, tile=tile)), cause
+        yield Miscount(MiscountedSum(divisor=partial(_padded_length, tile=tile)), cause)
 
 
 def _choices_of_sums(count: int) -> list[Set[int] | None]:

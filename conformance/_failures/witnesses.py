@@ -27,6 +27,8 @@ _MOST_WITNESSES = 48
 _MOST_KEPT_ELEMENTS = 1 << 20
 # It is odd and above any traits, so that a code made with it tells any number of inputs apart.
 _CODE_BASE = 67
+# `wrong_elements` yields these before the wrong values of the same rows.
+_OVERFLOW_REASONS = ("nan-invented", "wrong-infinity")
 
 
 class Way(NamedTuple):
@@ -73,6 +75,26 @@ class Witness:
         return not self.way.kind
 
 
+class _OverflowedRows:
+    """The input rows that gave a wrong NaN or infinity, told apart by their peaks.
+
+    When a softmax's sum overflows, the row's other outputs become 0. Those errors are small, but have the same cause.
+    """
+
+    def __init__(self) -> None:
+        self._peaks: dict[str, Array] = {}
+
+    def add(self, peaks: Mapping[str, Array]) -> None:
+        self._peaks = {name: np.union1d(self._peaks.get(name, []), each) for name, each in peaks.items()}
+
+    def holds(self, peaks: Mapping[str, Array]) -> Array | bool:
+        """Return which elements come from such rows."""
+        found: Array | bool = bool(self._peaks)
+        for name, known in self._peaks.items():
+            found = found & np.isin(peaks[name], known)
+        return found
+
+
 class WayFinder:
     """Finds the ways in which launches of one input set are wrong in one output."""
 
@@ -85,11 +107,15 @@ class WayFinder:
         """Yield an element for each way in which a part of a launch's output is wrong."""
         output, name = self._output, self._output.name
         around = functools.cache(lambda: self.kinds.kind_of_launch(case))
+        overflowed = _OverflowedRows()
         for wrong in wrong_elements(case, output, self.expected, result.stored[name], result.poison_words.get(name)):
             index = {dim: case.indices[dim][at] if dim in case.indices else at for dim, at in wrong.position.items()}
             grossness = self._sizes.grossness(wrong, index)
             is_gross = grossness > 1
-            traits, peaks = self.kinds.traits(index, is_gross), self.kinds.peaks(index)
+            peaks = self.kinds.peaks(index)
+            if wrong.reason in _OVERFLOW_REASONS:
+                overflowed.add(peaks)
+            traits = self.kinds.traits(index, is_gross | overflowed.holds(peaks))
             codes, large = is_gross.astype(np.int64), np.zeros(is_gross.shape)
             for operand, flags in traits.items():
                 traits[operand] = np.broadcast_to(flags, codes.shape)

@@ -240,6 +240,10 @@ class Op:
         bits = [format.precision for format in formats if format] + [self.options.output_bits, F32.precision]
         return min(filter(None, [*bits, FAST_MATH_BITS if self.options.fast_math else None]))
 
+    def sums_behind(self, output: str) -> int:
+        """Return how many sums an output depends on. A variance counts twice, since it takes a mean of its own."""
+        return sum(1 + (node.kind == "variance") for node in walk([self.results[output]]) if node.kind in SUMS)
+
     def inputs_of(self, output: str) -> set[str]:
         """Return the inputs that an output depends on."""
         return _inputs_behind(self.results[output])

@@ -124,7 +124,7 @@ class TorchOp(TracedOp):
         for graph, index, part in self._parts(values, shape, share):
             terms = int(structure.work(graph)) + min(graph.multiply_adds({}), _MOST_NARROWED_TERMS)
             terms += graph.steps * STEP_WORK // 4
-            yield OutputPart(index[output], terms, partial(simulate, graph, part))
+            yield OutputPart(index[output], terms, partial(simulate, graph, part), graph.sums_behind(output))
 
     def redeclared(self, **options: Any) -> "TorchOp | None":
         if not options.keys() <= {"accum", *OPTION_NAMES} - {"ties", *self.parameters}:

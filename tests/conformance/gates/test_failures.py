@@ -138,8 +138,28 @@ class TestCauses:
         assert (result["reasons"], severities(result), result["detail"]) == (["wrong-value"], [severity], summary)
         assert not re.search("accum|declare", lines(result))
 
+    def test_a_dropped_tail_is_named_though_it_makes_outputs_far_too_large(self, project):
+        launcher = "lambda x, w, n: x * (x[:, : n // 4 * 4].square().sum(-1, keepdim=True) / n + 1e-6).rsqrt() * w"
+        arguments = f'ref.rms_norm(dtype="f32", eps=1e-6), framework="torch", backends=["cpu"], served=[{ROWS}]'
+        dims = '{"rows": kg.dim(step=16), "n": kg.dim(step=2)}'
+        result = project.check(project.declare(f'kg.kernel({arguments}, name="k", dims={dims})({launcher})'), 3, "cpu")
+        assert result["detail"] == "a sum leaves out its tail"
+        assert "match a sum that stops at its last multiple of 4" in lines(result)
+        assert "no served shape was wrong, and rows=16 n=2 is an edge shape" in lines(result)
+
+    def test_a_sample_variance_is_named_under_a_pytorch_reference(self, project):
+        plain = "lambda x: torch.nn.functional.layer_norm(x, x.shape[-1:])"
+        subject = (f'ref.from_torch({plain}, dtype="f32", x="rows n"{{}})', ROWS)
+        launcher = "lambda x: (x - x.mean(-1, keepdim=True)) * (x.var(-1, keepdim=True) + 1e-5).rsqrt()"
+        result = check(project, subject, launcher, 4)
+        assert (result["detail"], severities(result)) == ("a mean of n terms is divided by n - 1", ["everyday"])
+        assert "edge shape" not in lines(result)
+
 
 class TestSizes:
+    def test_a_large_error_is_given_as_a_difference(self, project):
+        assert "(off by 5; " in lines(check(project, SUM, "lambda x: x.sum(-1) + 5", 3))
+
     def test_an_error_is_given_in_ulps_and_in_bounds_before_the_store(self, project):
         text = lines(check(project, NORM, "lambda x, w, n: norm(x, w, n, rounded=True)", 4))
         assert re.search(r"\(off by 1 bf16 ulp; before rounding to bf16, [\d.,]+ error bounds from the exact", text)
@@ -185,6 +205,11 @@ class TestDistinctFindings:
     def test_a_known_everyday_fault_hides_no_other_reason(self, project):
         result = check(project, SUM, "lambda x: 2 * x.nansum(-1)", 1, kernel='known=[kg.known(1, "wrong-value")]')
         assert (result["outcome"], result["reasons"]) == ("fail", ["nan-dropped", "wrong-value"])
+
+    def test_the_rest_of_a_row_that_overflows_is_no_everyday_fault(self, project):
+        subject = (SOFTMAX[0], {"rows": 4, "n": 200})
+        result = check(project, subject, "lambda x: x.exp() / x.exp().sum(-1, keepdim=True)", 4)
+        assert set(severities(result)) == {"extreme"}
 
     def test_a_nan_that_leaks_from_another_row_is_no_everyday_fault(self, project):
         result = check(project, SUM, "lambda x: x.sum(-1) + 0 * x[:, -1].roll(1)", 1)
