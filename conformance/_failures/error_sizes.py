@@ -13,10 +13,11 @@ from kernelgate.references._protocol import STRICT, Expected, Operand
 # An error is gross above this share of the output's scale, and above so many ulps.
 _GROSS_SHARE = 2.0**-5
 _GROSS_ULPS = 2
-# A row within so many error bounds of zero is all cancellation, and only that bound tells the size of what cancelled.
+# If a whole row is within so many error bounds of zero, its terms have cancelled. Their size is then estimated as the
+# second factor times the bound.
 _CANCELLED_BOUNDS = 4
 _SIZE_OVER_BOUND = 2.0**20
-# A row that is quantised to 8 bits errs by its peak, so no value but zero counts as smaller than this share of that.
+# Quantising a row errs in proportion to its peak, so each non-zero input counts as at least this share of the peak.
 _SHARE_OF_PEAK = 1 / 4
 
 
@@ -28,7 +29,7 @@ class ErrorSizes:
         self._op = input_set.op
 
     def grossness(self, wrong: WrongElements, index: Mapping[str, Array]) -> Array:
-        """Return each error over the least that is gross. `index` places the elements in the input set."""
+        """Divide each error by the smallest that is gross. `index` places the elements in the input set."""
         expected, format = wrong.expected, self._output.format
         if wrong.reason != "wrong-value":
             return np.full(wrong.stored.shape, np.inf)

@@ -7,7 +7,7 @@ import numpy as np
 
 from kernelgate._failures.reproducer import add_reproducer
 from kernelgate._failures.shrink import Failure
-from kernelgate._failures.witnesses import Way, WayFinder
+from kernelgate._failures.witnesses import FailureMode, ModeFinder
 from kernelgate._inputs.cases import Case
 from kernelgate._inputs.rows import DEFAULT_TILE, TILE_POSITIONS
 from kernelgate._judge.bitwise import element_name, shown
@@ -36,7 +36,7 @@ def describe(context: CheckContext, case: Case, mismatch: Mismatch) -> Finding:
     labels = {name: label for name, label in case.labels(_position(case, mismatch)).items() if name in used}
     lines = [f"at {context.kernel.describe(case.shape)}, {_symptom(mismatch)}"]
     if labels:
-        held = (f"{name} holds {label}{_moved(context, name)}" for name, label in labels.items())
+        held = (f"{name} holds {label}{_domain_remark(context, name)}" for name, label in labels.items())
         lines.append("inputs there: " + "; ".join(held))
     is_tiled = any(rule.tile for rule in context.kernel.dims.values())
     if not is_tiled and any(label.endswith(tuple(TILE_POSITIONS)) for label in labels.values()):
@@ -46,8 +46,8 @@ def describe(context: CheckContext, case: Case, mismatch: Mismatch) -> Finding:
     return Finding(mismatch.reason, _SUMMARIES[mismatch.reason].format(mismatch.output), mismatch.output, lines)
 
 
-def _moved(context: CheckContext, name: str) -> str:
-    """Say that an input's values may not be as large as its pattern's label says, if its domain is a narrow one."""
+def _domain_remark(context: CheckContext, name: str) -> str:
+    """Return a remark if a narrow domain may have made an input's values smaller than its pattern's label says."""
     format, domain = context.kernel.op.inputs[name].format, context.kernel.domain.get(name)
     return ", moved into its domain" if domain and (domain[0] > format.lowest or domain[1] < format.largest) else ""
 
@@ -59,23 +59,23 @@ def add_mismatch_reproducer(
     mismatch: Mismatch,
     outputs: Mapping[str, Array],
     conditions: Conditions,
-    way: Way | None = None,
+    mode: FailureMode | None = None,
 ) -> None:
-    """Shrink and save the case of a mismatch, keeping to its `way`. `outputs` must be copies, since this launches."""
+    """Shrink a mismatch's case within its failure `mode`, and save it. This launches, so `outputs` must be copies."""
     op, name = context.kernel.op, mismatch.output
 
-    def is_alike(other: Way) -> bool:
-        if way is None:
+    def is_alike(other: FailureMode) -> bool:
+        if mode is None:
             return other.reason == mismatch.reason
-        # A shrunk case has no labels, which alone tell gate 4's values from extreme ones.
-        kind = {each for each in other.kind if way.is_gross or each[1] not in FINITE}
-        return other.reason == way.reason and kind <= way.kind and other.is_gross >= way.is_gross
+        # Only labels tell gate 4's values from extreme ones, and a shrunk case has none.
+        kind = {each for each in other.kind if mode.is_gross or each[1] not in FINITE}
+        return other.reason == mode.reason and kind <= mode.kind and other.is_gross >= mode.is_gross
 
     def probe(smaller: Case) -> Failure | None:
         result = context.harness.run(smaller.stored, smaller.shape, conditions)
         expected = op.expect(smaller.input_set.values, smaller.shape, context.error_bounds)
-        wrong = WayFinder(context, smaller.input_set, op.outputs[name], expected[name]).of(smaller, result)
-        again = next((each.mismatch for each in wrong if is_alike(each.way)), None)
+        wrong = ModeFinder(context, smaller.input_set, op.outputs[name], expected[name]).of(smaller, result)
+        again = next((each.mismatch for each in wrong if is_alike(each.mode)), None)
         if again is None:
             return None
         arrays = result.kept().outputs

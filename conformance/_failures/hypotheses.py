@@ -11,7 +11,7 @@ import numpy as np
 
 from kernelgate._failures.simulated_sums import Agreement, SimulatedSums, miscounted_sums, narrow_sums
 from kernelgate._judge.samples import Sample
-from kernelgate.references._formats import BF16, F16, F32, Array, Format, with_precision
+from kernelgate.references._formats import BF16, F16, F32, MATRIX_TYPES, TF32, Array, Format, with_precision
 from kernelgate.references._protocol import (
     ROUNDED_TERMS,
     UNIT_BITS,
@@ -23,9 +23,9 @@ from kernelgate.references._protocol import (
     Reference,
 )
 
-#: From the tightest.
-MATMUL_OPTIONS = tuple({"matmul": name} for name in ("tf32", "f16", "bf16"))
-_TF32 = replace(with_precision(11), name="TF32")
+#: The strictest comes first.
+MATMUL_OPTIONS = tuple({"matmul": name} for name in MATRIX_TYPES)
+_TF32 = replace(TF32, name="TF32")
 #: In units of `Reference.work`. No hypothesis is tested on a larger sample.
 MOST_WORK = 1 << 21
 # Below bf16's 8 bits, an accumulator's worst case would explain nearly any fault.
@@ -50,9 +50,9 @@ class Hypothesis:
     covers: Callable[[Sample], Array]
     #: The reason code for this cause, if it has one.
     reason: str | None = None
-    #: Whether it computes the right thing in too few bits, and not another thing.
+    #: Whether the kernel computes the right formula in too few bits, as opposed to a wrong formula.
     is_imprecision: bool = True
-    #: The only options that may declare it, since any looser one would hide it. None leaves them all open.
+    #: The options that may be advised for it, since any other would only hide it. None means that any may be.
     declarations: Sequence[Mapping[str, Any]] | None = ()
 
 
@@ -81,7 +81,7 @@ class Hypotheses:
     def matches(self, *, with_sums: bool) -> list[Hypothesis]:
         """List the hypotheses that explain the samples, if enough are wrong for that to mean something.
 
-        Faults in sums are so many that only the samples of many launches tell them apart, so `with_sums` asks for them.
+        `with_sums` also tries the faults in sums. There are so many that it takes several launches to tell them apart.
         """
         if self.wrong * self._op.outputs[self._output].format.precision < _CONVINCING_BITS:
             return []
@@ -120,14 +120,11 @@ class Hypotheses:
         all_match = Agreement(compared, compared).describe
         for variant in self._op.rounding_variants():
             verb = "takes" if variant.point in variant.rounds else "leaves out"
-            cause, inside = (
-                f"the kernel {verb} the rounding point {variant.point!r}",
-                partial(self._inside, op=variant.op),
-            )
+            cause = f"the kernel {verb} the rounding point {variant.point!r}"
+            inside = partial(self._inside, op=variant.op)
             yield Hypothesis(cause, all_match(f"rounds={json.dumps(variant.rounds)}"), inside, declarations=None)
-        if any(
-            each.is_float and each.precision < F32.precision for each in self._intervals[self._samples[0]].roundings
-        ):
+        roundings = self._intervals[self._samples[0]].roundings
+        if any(each.is_float and each.precision < F32.precision for each in roundings):
             cause = "the store truncates; it must round to nearest even"
             yield Hypothesis(cause, all_match("a truncating store"), partial(self._stored_by, rounding=_truncate))
             cause = "the store rounds ties away from zero; it must round to nearest even"

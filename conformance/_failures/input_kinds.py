@@ -1,4 +1,4 @@
-"""Tell everyday inputs from extreme and non-finite ones, by the values that each output element may depend on."""
+"""Classify the inputs that an output element depends on: everyday values, or *traits* such as NaN or large values."""
 
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import replace
@@ -122,7 +122,7 @@ def with_everyday_values(kernel: Kernel, case: Case, seed: int, kept: tuple[str,
 
 
 def _summary(kernel: Kernel, input_set: InputSet, operand: Operand, kept_dims: list[str]) -> tuple[Array, Array]:
-    """Return an input's traits and its largest finite sizes, over all its dimensions but those kept."""
+    """Reduce an input to its traits and its largest finite size, along every dimension but `kept_dims`."""
     values = np.asarray(input_set.values[operand.name], np.float64)
     axes = tuple(axis for axis, dim in enumerate(operand.dims) if dim not in kept_dims)
     if not operand.format.is_float:
@@ -157,7 +157,7 @@ def _has_label(labels: Array, among: Set[str]) -> Array:
 
 @cache
 def _hard_labels(format: Format) -> set[str]:
-    """Return the labels of the patterns whose sizes are the point, and not a means to show a sum's bits."""
+    """Return the labels of the patterns that test extreme sizes, without those that gate 4 uses to expose a sum."""
     return {pattern.label for pattern in patterns.hard(format)} - {pattern.label for pattern in patterns.SUMS}
 
 

@@ -3,10 +3,11 @@
 import contextlib
 from collections.abc import Mapping
 
+from kernelgate._failures.causes import CauseSearch
 from kernelgate._failures.diagnosis import Diagnosis, Fault
 from kernelgate._failures.evidence import Evidence
 from kernelgate._failures.explain import add_mismatch_reproducer, describe
-from kernelgate._failures.witnesses import Way, Witnesses
+from kernelgate._failures.witnesses import FailureMode, Witnesses
 from kernelgate._inputs.cases import Case
 from kernelgate._judge.check import CheckContext
 from kernelgate._judge.compare import Score
@@ -15,7 +16,7 @@ from kernelgate._launch.harness import Conditions, LaunchResult
 from kernelgate.receipts._format.severities import Severity, severity_rank
 from kernelgate.references._protocol import Expected, Shape
 
-# Tells the findings that stand in until the sweep ends from the check's others.
+# The key of a finding that only marks its output as failed, until `finish` replaces it with a diagnosed one.
 _PROVISIONAL = "provisional"
 
 
@@ -25,17 +26,17 @@ class Reporter:
     def __init__(self, context: CheckContext, *, names_reasons: bool) -> None:
         self._context, self._names_reasons = context, names_reasons
         self._witnesses = Witnesses(context)
-        #: For each output, the shapes at which it was wrong, on everyday values and on any.
-        self._everyday_shapes: dict[str, list[Shape]] = {}
+        #: For each output, the shapes at which it was wrong, and those of them at which everyday values were.
         self._shapes: dict[str, list[Shape]] = {}
+        self._everyday_shapes: dict[str, list[Shape]] = {}
         #: While this is set, wrong launches do not end a control's sweep, so that smaller shapes have their turn.
         self.is_holding = False
-        self._held: set[Way] = set()
+        self._held: set[FailureMode] = set()
 
     @property
     def is_settled(self) -> bool:
         """Whether every output is grossly wrong on everyday values, so that other values would add no finding."""
-        gross = {way.output for way in self._witnesses.by_way if way.is_gross and not way.kind}
+        gross = {mode.output for mode in self._witnesses.by_mode if mode.is_gross and not mode.kind}
         return not self._context.known_reasons and gross >= set(self._context.kernel.op.outputs)
 
     def note(
@@ -48,27 +49,27 @@ class Reporter:
     ) -> None:
         """Keep what is new about a wrong launch. This launches nothing."""
         for name in (name for name, score in scores.items() if score.mismatches):
-            ways = self._witnesses.include(case, conditions, result, name, expected[name])
-            self._held |= ways & self._witnesses.by_way.keys()
-            is_everyday = any(not way.kind or way.is_beside for way in ways)
-            for by_output in (self._shapes, self._everyday_shapes)[: 1 + is_everyday]:
+            modes = self._witnesses.include(case, conditions, result, name, expected[name])
+            self._held |= modes & self._witnesses.by_mode.keys()
+            is_everyday = any(not mode.kind or mode.is_beside for mode in modes)
+            for by_output in (self._shapes, self._everyday_shapes) if is_everyday else (self._shapes,):
                 if not conditions.is_oversized and case.shape not in by_output.setdefault(name, []):
                     by_output[name].append(case.shape)
         if not self.is_holding or self._context.ends_at_first_finding:
             self.release(up_to=case.shape)
 
     def release(self, up_to: Shape | None = None) -> None:
-        """Let the held launches fail their outputs, or only those that are no larger than a shape."""
+        """Mark the outputs of the held launches as failed. With `up_to`, hold back those of a larger shape."""
         context, elements = self._context, self._context.kernel.op.elements
-        for way in list(self._held):
-            witness = self._witnesses.by_way[way]
+        for mode in list(self._held):
+            witness = self._witnesses.by_mode[mode]
             if up_to is None or elements(witness.case.shape) <= elements(up_to):
-                self._held.remove(way)
-                if (way.output, way.reason, _PROVISIONAL) not in context.findings:
+                self._held.remove(mode)
+                if (mode.output, mode.reason, _PROVISIONAL) not in context.findings:
                     context.add(describe(context, witness.case, witness.mismatch), _PROVISIONAL)
 
     def finish(self) -> None:
-        """Replace what stood in for them with the findings, worst first, and shrink the first few."""
+        """Replace the provisional findings with diagnosed ones, worst first, and shrink the first few."""
         context = self._context
         self.release()
         if context.ends_at_first_finding:
@@ -77,9 +78,9 @@ class Reporter:
         for name in context.kernel.op.outputs:
             if witnesses := self._witnesses.of_output(name):
                 shapes = self._everyday_shapes.get(name) or self._shapes.get(name, [])
-                faults += Diagnosis(
-                    context, evidence, witnesses, shapes, names_reasons=self._names_reasons, is_first=not faults
-                ).faults()
+                search = CauseSearch(context, evidence, witnesses, names_reasons=self._names_reasons)
+                cause = search.run(shapes, is_first=not faults)
+                faults += Diagnosis(context, evidence, witnesses, names_reasons=self._names_reasons).faults(cause)
         for fault in faults:
             self._note_edge_shape(fault)
         faults.sort(key=lambda fault: severity_rank(fault.finding.severity))
@@ -89,28 +90,22 @@ class Reporter:
             if fault.hypothesis is not None and fault.hypothesis.declarations is not None:
                 context.named_faults.append(fault.hypothesis.declarations)
         failing = {
-            (way.output, way.reason) for way in self._witnesses.by_way if way.reason not in context.known_reasons
+            (mode.output, mode.reason) for mode in self._witnesses.by_mode if mode.reason not in context.known_reasons
         }
         examples = [*self._witnesses.counterexamples, *evidence.witnesses.counterexamples]
         context.counterexamples += [each for each in examples if (each.output, each.reason) in failing]
         for fault in faults:
-            witness = fault.witness
-            # A finding stands without its smallest case.
+            each = fault.witness
+            # The finding is valid without its smallest case.
             with contextlib.suppress(MemoryError):
                 add_mismatch_reproducer(
-                    context,
-                    fault.finding,
-                    witness.case,
-                    witness.mismatch,
-                    witness.outputs,
-                    witness.conditions,
-                    witness.way,
+                    context, fault.finding, each.case, each.mismatch, each.outputs, each.conditions, each.mode
                 )
 
     def _note_edge_shape(self, fault: Fault) -> None:
         """Say so if an output is wrong only at shapes that kernelgate added."""
         kernel, witness = self._context.kernel, fault.witness
-        shapes = self._shapes.get(witness.way.output, [])
+        shapes = self._shapes.get(witness.mode.output, [])
         is_edge_only = witness.case.shape in shapes and not any(shape in kernel.served for shape in shapes)
         if is_edge_only and fault.finding.severity is Severity.EVERYDAY:
             fault.finding.lines.append(f"no served shape was wrong, and {edge_advice(kernel, witness.case.shape)}")

@@ -14,7 +14,7 @@ from kernelgate.runners._errors import KernelFaultError
 
 _MOST_SHOWN_VALUES = 8
 _MOST_UNSHRUNK_ELEMENTS = 1 << 20
-# Of the shrinker's budget, for a check's first few findings. Later ones are not shrunk.
+# The share of the shrinker's budget that each of a check's first findings gets. Later ones are not shrunk.
 _SHRINKING_SHARES = (1.0, 0.25, 0.25)
 STRAY_WRITES = ("guard-written", "input-changed")
 

@@ -13,7 +13,6 @@ from kernelgate.receipts._format.files import write_atomically
 from kernelgate.references._formats import Array, decode
 
 VERSION = 1
-MAX_ELEMENTS = 1 << 24
 _HEADER = "kernelgate.json"
 
 

@@ -7,7 +7,7 @@ from kernelgate.runners._memory.guarded import NAN, ZERO, Poison
 
 SUMMARY = "{} depends on what shared memory held before the launch"
 ADVICE = "look for a slot that no thread writes, or a missing barrier"
-# Bits that vary by chance give so many changes over one poison, and none over zeros, once in 256 times at most.
+# An output that varies at random has a chance of 1 in 256 at most to change so often over poison and never over zeros.
 _CONVINCING_CHANGES = 8
 _MOST_ROUNDS = 64
 

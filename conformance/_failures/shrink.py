@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kernelgate._declare.options import Refused
-from kernelgate._failures.saved import MAX_ELEMENTS
 from kernelgate._inputs.cases import Case
 from kernelgate._inputs.pattern_sets import float_inputs
 from kernelgate._inputs.shapes import size_sweep
@@ -18,6 +17,8 @@ from kernelgate.references._protocol import Shape
 from kernelgate.runners._errors import DeviceLostError, KernelFaultError
 
 _MOST_LAUNCHES = 150
+# A larger case is neither shrunk nor saved.
+_MOST_ELEMENTS = 1 << 24
 # In units of `launch_cost`.
 _MOST_COST = 1 << 24
 # How many parts of one input are tried with zeros or ones in them.
@@ -72,7 +73,7 @@ class Shrinker:
             start = _start_around(position.get(dim, 0), size, length)
             kept[dim] = np.arange(start, min(start + size, length))
         for candidate in (case.restricted(kept), case):
-            if self._kernel.op.elements(candidate.shape) > MAX_ELEMENTS:
+            if self._kernel.op.elements(candidate.shape) > _MOST_ELEMENTS:
                 continue
             if failure := self._attempt(candidate.shape, candidate.values()):
                 return failure

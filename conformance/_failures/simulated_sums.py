@@ -19,12 +19,12 @@ from kernelgate.references._protocol import (
     Reference,
 )
 
-# The terms of all the parts that one fault is simulated on, and of all the simulations for one output.
+# The most terms to add when simulating one fault, and when simulating all the faults for one output.
 _MOST_TERMS = 1 << 21
 _MOST_TERMS_IN_ALL = 1 << 26
 # A kernel's fp32 steps move a few terms across a narrow rounding's tie, so one wrong output in so many may differ.
 _ONE_MISS_IN = 10
-# Where a formula has more sums than this, they are only all faulty together.
+# If a formula has more sums than this, a fault is tried only in all of them together.
 _MOST_SUMS_APART = 4
 # The relative error of the few fp32 steps that follow a sum.
 _ROUNDING_SHARE = 2.0**-19
@@ -65,12 +65,12 @@ class _Part:
             growth = np.fmax(np.abs(simulated) - np.abs(expected.middle), 0)
             widened = replace(expected, radius=expected.radius + _ROUNDING_SHARE * np.nan_to_num(growth, posinf=0))
             is_near = widened.around(simulated + self._offset).admits(self.stored)
-            # A wide interval that is moved a little takes in much by chance, so the fault must fail there too.
+            # A wide interval matches much by chance, so where the kernel is wrong, the simulation must be wrong too.
             return np.asarray(is_near & ~(self.is_wrong & expected.admits(expected.stored(simulated))))
 
     @cached_property
     def _offset(self) -> Array:
-        """How far each interval's middle lies from a simulation with no fault, as it does where two forms are right."""
+        """How far each interval's middle is from a simulation with no fault. They differ where two forms are right."""
         offset = self.expected.middle - self.part.simulate(MiscountedSum())
         return np.where(np.isfinite(offset), offset, 0.0)
 
@@ -120,7 +120,7 @@ class SimulatedSums:
 
 
 def narrow_sums(count: int, accumulators: Iterable[Format]) -> Iterator[NarrowSum]:
-    """Yield the narrow sums to try on an output with so many sums behind it."""
+    """Yield the narrow sums to try on an output that depends on `count` sums."""
     for format in accumulators:
         if format in (F16, BF16):
             for only in _choices_of_sums(count):

@@ -1,4 +1,4 @@
-"""Sort the wrong elements of launches into distinct ways of being wrong, and keep the best example of each."""
+"""Sort the wrong elements of launches into failure modes, and keep the best example of each, its *witness*."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -25,14 +25,15 @@ from kernelgate.references._protocol import Expected, Operand
 _MOST_WITNESSES = 48
 # The outputs of a larger launch are not kept for saving.
 _MOST_KEPT_ELEMENTS = 1 << 20
-# It is odd and above any traits, so that a code made with it tells any number of inputs apart.
+# The base in which an element's traits, one digit for each input, make one number. It is odd, so that overflow loses
+# no digit altogether.
 _CODE_BASE = 67
 # `wrong_elements` yields these before the wrong values of the same rows.
 _OVERFLOW_REASONS = ("nan-invented", "wrong-infinity")
 
 
-class Way(NamedTuple):
-    """One way in which an output is wrong."""
+class FailureMode(NamedTuple):
+    """One way in which an output is wrong: for what reason, on what kind of input, and whether grossly."""
 
     output: str
     reason: str
@@ -41,27 +42,31 @@ class Way(NamedTuple):
     #: Whether the element's own inputs are everyday ones, and `kind` is that of other rows in its launch.
     is_beside: bool
 
+    def is_narrower_than(self, other: "FailureMode") -> bool:
+        """Tell whether this is at least as wrong as another mode, with only some of that one's traits."""
+        return self.reason == other.reason and self.is_gross >= other.is_gross and self.kind < other.kind
+
 
 class WrongElement(NamedTuple):
-    """The element of a launch that best shows one way of being wrong."""
+    """The element of a launch that best shows a failure mode."""
 
-    way: Way
+    mode: FailureMode
     mismatch: Mismatch
     #: The size of its largest input, if that is a large one, and otherwise 0.
     peak: float
-    #: Its error over the least that is gross.
+    #: Its error, divided by the smallest error that counts as gross.
     grossness: float
 
 
 @dataclass(frozen=True, eq=False)
 class Witness:
-    """An example of one way of being wrong, with all that its finding needs from the launch."""
+    """An example of a failure mode, with all that its finding needs from the launch."""
 
-    way: Way
+    mode: FailureMode
     mismatch: Mismatch
     case: Case
     conditions: Conditions
-    #: The least of these is the best example: the mildest of large values, and then the smallest shape.
+    #: The best example has the lowest rank: the least extreme values, and then the smallest shape.
     rank: tuple[float, int]
     map: ErrorMap
     counterexample: Counterexample
@@ -72,7 +77,7 @@ class Witness:
 
     @property
     def is_everyday(self) -> bool:
-        return not self.way.kind
+        return not self.mode.kind
 
 
 class _OverflowedRows:
@@ -95,8 +100,8 @@ class _OverflowedRows:
         return found
 
 
-class WayFinder:
-    """Finds the ways in which launches of one input set are wrong in one output."""
+class ModeFinder:
+    """Finds one output's failure modes in the launches of one input set."""
 
     def __init__(self, context: CheckContext, input_set: InputSet, output: Operand, expected: Expected) -> None:
         self.input_set, self.expected, self._output = input_set, expected, output
@@ -104,12 +109,12 @@ class WayFinder:
         self._sizes = ErrorSizes(input_set, output, expected)
 
     def of(self, case: Case, result: LaunchResult) -> Iterator[WrongElement]:
-        """Yield an element for each way in which a part of a launch's output is wrong."""
+        """Yield an element for each failure mode of a launch. A large output may yield a mode several times."""
         output, name = self._output, self._output.name
-        around = functools.cache(lambda: self.kinds.kind_of_launch(case))
+        kind_of_launch = functools.cache(lambda: self.kinds.kind_of_launch(case))
         overflowed = _OverflowedRows()
         for wrong in wrong_elements(case, output, self.expected, result.stored[name], result.poison_words.get(name)):
-            index = {dim: case.indices[dim][at] if dim in case.indices else at for dim, at in wrong.position.items()}
+            index = case.in_input_set(wrong.position)
             grossness = self._sizes.grossness(wrong, index)
             is_gross = grossness > 1
             peaks = self.kinds.peaks(index)
@@ -127,68 +132,69 @@ class WayFinder:
                 alike, left = left[is_alike], left[~is_alike]
                 at = int(alike[np.argmin(large[alike]) if large[alike[0]] else np.argmax(grossness[alike])])
                 own = kind_of({operand: flags[at] for operand, flags in traits.items()})
-                way = Way(name, wrong.reason, own or around(), bool(is_gross[at]), not own and bool(around()))
-                yield WrongElement(way, wrong.mismatch(name, at), float(large[at]), float(grossness[at]))
+                kind = own or kind_of_launch()
+                mode = FailureMode(name, wrong.reason, kind, bool(is_gross[at]), is_beside=bool(kind) and not own)
+                yield WrongElement(mode, wrong.mismatch(name, at), float(large[at]), float(grossness[at]))
 
 
 class Witnesses:
-    """The best example of each way in which some launches were wrong."""
+    """The best example of each failure mode that some launches showed."""
 
     def __init__(self, context: CheckContext) -> None:
         self._context = context
-        self.by_way: dict[Way, Witness] = {}
-        #: For each way of being slightly wrong, the largest error, which says how loose a declaration must be.
-        self._worst: dict[Way, tuple[float, Counterexample]] = {}
-        self._latest: dict[str, WayFinder] = {}
+        self.by_mode: dict[FailureMode, Witness] = {}
+        #: For each mode that is not gross, the largest error, which says how loose a declaration must be.
+        self._worst: dict[FailureMode, tuple[float, Counterexample]] = {}
+        self._latest: dict[str, ModeFinder] = {}
 
     @property
     def counterexamples(self) -> list[Counterexample]:
-        examples = [each for _, each in self._worst.values()] + [each.counterexample for each in self.by_way.values()]
+        examples = [each for _, each in self._worst.values()] + [each.counterexample for each in self.by_mode.values()]
         return list(dict.fromkeys(examples))
 
     def of_output(self, name: str) -> list[Witness]:
         """List an output's witnesses, best first."""
-        return sorted((each for way, each in self.by_way.items() if way.output == name), key=lambda each: each.rank)
+        return sorted((each for mode, each in self.by_mode.items() if mode.output == name), key=lambda each: each.rank)
 
     def include(
         self, case: Case, conditions: Conditions, result: LaunchResult, name: str, expected: Expected
-    ) -> set[Way]:
-        """Keep what a launch shows better than earlier ones of an output, and return the ways in which it is wrong."""
+    ) -> set[FailureMode]:
+        """Return an output's failure modes in a launch, and keep each example that is the best so far."""
         op, input_set = self._context.kernel.op, case.input_set
         output, finder = op.outputs[name], self._latest.get(name)
         if finder is None or finder.input_set is not input_set or finder.expected is not expected:
-            finder = self._latest[name] = WayFinder(self._context, input_set, output, expected)
+            finder = self._latest[name] = ModeFinder(self._context, input_set, output, expected)
         draw: Callable[[], ErrorMap] = functools.cache(
             lambda: error_map(case, output, expected, result.stored[name].array, result.poison_words.get(name))
         )
-        ways, elements = set(), op.elements(case.shape)
-        for way, mismatch, peak, grossness in finder.of(case, result):
-            ways.add(way)
-            is_wanted = self._wants(way, (peak, elements))
-            is_worst = not way.is_gross and len(way.kind) <= 1 and grossness > self._worst.get(way, (0,))[0]
+        modes, elements = set(), op.elements(case.shape)
+        for mode, mismatch, peak, grossness in finder.of(case, result):
+            modes.add(mode)
+            is_wanted = self._wants(mode, (peak, elements))
+            is_worst = not mode.is_gross and len(mode.kind) <= 1 and grossness > self._worst.get(mode, (0,))[0]
             if not (is_wanted or is_worst):
                 continue
             position = dict(zip(output.dims, mismatch.index, strict=True))
-            in_set = {dim: int(case.indices[dim][at]) if dim in case.indices else at for dim, at in position.items()}
-            ranges = finder.kinds.ranges({} if way.is_beside else in_set, {operand for operand, _ in way.kind})
+            index = {} if mode.is_beside else case.in_input_set(position)
+            ranges = finder.kinds.ranges(index, {operand for operand, _ in mode.kind})
             sample = take_sample(case, output, result.stored[name].array, position)
-            example = Counterexample(op, name, way.reason, sample, position, way.kind, way.is_gross, ranges)
+            example = Counterexample(op, name, mode.reason, sample, position, mode.kind, mode.is_gross, ranges)
             if is_worst:
-                self._worst[way] = grossness, example
+                self._worst[mode] = grossness, example
             if not is_wanted:
                 continue
             outputs = result.kept().outputs if elements <= _MOST_KEPT_ELEMENTS else {}
-            # A copy of the case holds neither its set's intervals nor its gathered inputs.
+            # This copy lets the input set's intervals and the gathered inputs be freed.
             light = replace(case, input_set=InputSet(op, input_set.shape, input_set.values, input_set.labels))
-            may_be_scaled = way.reason == "wrong-value" and not way.kind and not self._context.is_control
+            may_be_scaled = mode.reason == "wrong-value" and not mode.kind and not self._context.is_control
             scale = scale_line(case, output, expected, result.stored[name].array) if may_be_scaled else ""
             rank = (peak, elements)
-            self.by_way[way] = Witness(way, mismatch, light, conditions, rank, draw(), example, outputs, scale)
-        return ways
+            self.by_mode[mode] = Witness(mode, mismatch, light, conditions, rank, draw(), example, outputs, scale)
+        return modes
 
-    def _wants(self, way: Way, rank: tuple[float, int]) -> bool:
-        if way in self.by_way:
-            return rank < self.by_way[way].rank
-        if len(self.by_way) < _MOST_WITNESSES or len(way.kind) <= 1:
+    def _wants(self, mode: FailureMode, rank: tuple[float, int]) -> bool:
+        if mode in self.by_mode:
+            return rank < self.by_mode[mode].rank
+        if len(self.by_mode) < _MOST_WITNESSES or len(mode.kind) <= 1:
             return True
-        return not any((other.output, other.reason) == (way.output, way.reason) for other in self.by_way)
+        return not any((other.output, other.reason) == (mode.output, mode.reason) for other in self.by_mode)

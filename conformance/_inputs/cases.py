@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -46,9 +47,13 @@ class Case:
         sizes = {dim: len(kept[dim]) for dim in kept}
         return Case(self.input_set, {**self.shape, **sizes}, {**self.indices, **indices})
 
+    def in_input_set(self, position: Mapping[str, Any]) -> dict[str, Any]:
+        """Translate a position in the launch, of one element or of arrays of them, to its place in the input set."""
+        return {dim: self.indices[dim][at] if dim in self.indices else at for dim, at in position.items()}
+
     def labels(self, position: Mapping[str, int]) -> dict[str, str]:
         """Return the label of each input's pattern at an output's position, for the inputs that have just one there."""
-        in_set = {dim: int(self.indices[dim][at]) if dim in self.indices else at for dim, at in position.items()}
+        in_set = self.in_input_set(position)
         found = {}
         for name, labels in self.input_set.labels.items():
             axes = zip(self.input_set.op.inputs[name].dims, labels.shape, strict=True)
