@@ -1,11 +1,15 @@
 """`kernelgate init`: write a declaration to fill in, the project's settings and its CI workflow.
 
-The op is a guess from the function's name, and an argument is filled in only where the op has one of that name. At most
-12 functions are declared, and a comment lists all. A function that another file's macro makes is not seen.
+Without --only, it declares up to 12 of these, and lists other functions in a comment:
 
-- A host function that takes buffers or tensors and launches a kernel is declared with `lib`.
-- A kernel that no such function launches is declared with `image`.
-- In C or C++ with no kernels, or in a library, each function that takes a buffer is declared with `lib`.
+- In a source, each host function that takes buffers or tensors and launches a kernel, and each kernel that no such
+  function launches. In C or C++ with no kernels, each function that takes a buffer.
+- In a library, each function that takes a pointer to numbers. An `extern "C"` function without debug information has no
+  known parameters, so it is left out only if its name is that of a query or of set-up, such as `has_avx`.
+
+Of more than 12, it prefers those that are named after a built-in op, and one for each op before a second. The op in a
+declaration is only a guess from that name. An argument is filled in where the op has an operand or a dimension of the
+same name. A function that another file's macro makes is not seen.
 
 Nothing of yours is overwritten:
 
@@ -28,6 +32,7 @@ from kernelgate._init.sources import BACKENDS, read_source
 from kernelgate._project.settings import InputError
 from kernelgate.receipts._format.privacy import printable
 from kernelgate.receipts._render.escaping import for_log
+from kernelgate.receipts._text import counted
 from kernelgate.runners._extras import install_command
 
 
@@ -45,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
     chosen, project = entry_points(contents, arguments.only), writing.project_here()
     kernels = sum(function.is_kernel for function in contents.functions)
     hosts = len(contents.functions) - kernels
-    _say(f"{contents.path} has {kernels} kernel{'s' * (kernels != 1)} and {hosts} host function{'s' * (hosts != 1)}")
+    _say(f"{contents.path} has {counted(kernels, 'kernel')} and {counted(hosts, 'host function')}")
     _say(*writing.write_declaration(contents, chosen, output))
     _say(*writing.write_settings(contents, project))
     _say(*writing.write_workflow(contents, project))

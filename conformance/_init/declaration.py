@@ -6,11 +6,11 @@ import re
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from kernelgate._init.entry_points import suggest
 from kernelgate._init.functions import Contents, Function
+from kernelgate._init.suggestions import suggest
 from kernelgate.receipts._text import abridged
 
-_MOST_LISTED = 200
+_MOST_LISTED = 60
 _WIDTH = 120
 _INSTRUCTIONS = """\
 Replace each kg.todo, and delete the declarations that you do not want. pytest fails until none is left.
@@ -40,7 +40,7 @@ def declaration(contents: Contents, chosen: Sequence[Function], path: str) -> st
 def _listing(contents: Contents) -> Iterator[str]:
     for title, is_kernel in (("Kernels", True), ("Host functions", False)):
         if functions := [each for each in contents.functions if each.is_kernel == is_kernel]:
-            names = abridged(dict.fromkeys(each.name for each in functions), _MOST_LISTED)
+            names = abridged(dict.fromkeys(each.name.partition("<")[0] for each in functions), _MOST_LISTED)
             yield from textwrap.wrap(f"{title}: {names}", _WIDTH, initial_indent="# ", subsequent_indent="#   ")
     yield "# To declare another: kernelgate init FILE --only NAME --output contract_NAME.py"
 

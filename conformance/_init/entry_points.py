@@ -1,80 +1,77 @@
-"""Choose which of a file's functions to declare, and suggest an op for each."""
+"""Choose which of a file's functions to declare."""
 
 import difflib
-import inspect
 import re
+from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from kernelgate import references
 from kernelgate._init.functions import Contents, Function
+from kernelgate._init.suggestions import is_housekeeping, op_of, rank
 from kernelgate._project.settings import InputError
-from kernelgate.references._define import OpTemplate
+from kernelgate.receipts._text import abridged
 
-#: More would bury the first one, and `--only` names any other.
-MOST_DECLARED = 12
+# More would bury the first one, and `--only` names any other.
+_MOST_DECLARED = 12
 # What only C++ can make, and pointers to what is no buffer.
 _CLASS = re.compile(r"Tensor\w*\W+\w|\bstd::(?!u?int|size_t|ptrdiff_t|byte)|context\s*&")
 _STRUCT = re.compile(r"(?:tensor|context)\s*(?:const\s*)?\*")
-_OTHER_NAMES = {"matmul": "linear", "mulmat": "linear", "gemm": "linear", "rotary": "rope", "sumrows": "row_sum"}
-_OTHER_NAMES |= {"siluandmul": "swiglu", "geluandmul": "geglu", "flashattn": "attention", "getrows": "embedding"}
-_TYPES = {"bf16": r"bf16|bfloat", "f16": r"f16|fp16|half", "f64": r"f64|double", "f32": r"f32|fp32|float"}
-
-
-class Suggestion(NamedTuple):
-    """A built-in op that a function's name suggests."""
-
-    #: How to call it, such as `ref.silu(dtype="f32")`.
-    call: str
-    #: What a launcher may name: its operands, dimensions and parameters.
-    names: list[str]
-    dims: list[str]
-    #: Its first output.
-    output: str
+# A library's types have no typedefs or template parameters, so a pointer to numbers can be told from any other.
+_BUFFER = re.compile(
+    r"(?i)(?:(?:un)?signed char|(?:\w+ )*(?:float\d?|double|short|int|long|void)|[\w:]*(?:half|float16|fp8)\w*)"
+    r"(?: const| volatile)*\*"
+)
 
 
 def entry_points(contents: Contents, only: Sequence[str]) -> list[Function]:
-    """Return the functions to declare. Host code comes before the kernels that it launches, since it has bugs too."""
+    """Return the functions that `only` names, or else those that are most worth declaring."""
     usable = [each for each in contents.functions if not (contents.is_library and each.is_kernel)]
     if not usable:
         what = "exports no function" if contents.is_library else "defines no kernel or host function"
         raise InputError(f"{contents.path}: it {what}; name the file that does")
     if only:
         return list(dict.fromkeys(each for name in only for each in _named(name, usable, contents)))
-    kernels = [each for each in usable if each.is_kernel]
-    hosts = [each for each in usable if not each.is_kernel and _takes_operands(each, contents)]
-    launching = _leading_to({"<<<", *(each.short_name for each in kernels)}, usable)
+    chosen = _of_library(usable) if contents.is_library else _of_source(usable)
+    if not chosen:
+        names = abridged(dict.fromkeys(each.short_name for each in usable), _MOST_DECLARED)
+        raise InputError(f"{contents.path}: no function seems to take a buffer; name one with --only. It has {names}")
+    return chosen if len(chosen) <= _MOST_DECLARED else _most_varied(chosen)
+
+
+def _of_library(functions: Sequence[Function]) -> list[Function]:
+    """Choose the functions that take buffers, or may. Failing that, choose by name: some take only a struct."""
+    chosen = list(filter(_may_take_buffers, functions))
+    if len(chosen) > _MOST_DECLARED:
+        chosen = [each for each in chosen if each.parameters or op_of(each)] or chosen
+    return chosen or [each for each in functions if op_of(each) and not is_housekeeping(each)]
+
+
+def _may_take_buffers(function: Function) -> bool:
+    """Judge a library's function by its parameters, or by its name where the library does not tell them."""
+    if function.parameters is None:
+        return not is_housekeeping(function)
+    return any(map(_BUFFER.match, function.parameters)) and not any(map(_CLASS.search, function.parameters))
+
+
+def _of_source(functions: Sequence[Function]) -> list[Function]:
+    """Choose host code in place of the kernels that it launches, since it has bugs too."""
+    kernels = [each for each in functions if each.is_kernel]
+    hosts = [each for each in functions if not each.is_kernel and _takes_operands(each)]
+    launching = _leading_to({"<<<", *(each.short_name for each in kernels)}, functions)
     hosts = [each for each in hosts if each in launching] or ([] if kernels else hosts)
-    reached = _reached_from(hosts, usable)
+    reached = _reached_from(hosts, functions)
     # One that is given its grid leaves out the dispatch, which its caller has.
     hosts = [each for each in hosts if each.short_name not in reached or "dim3" not in str(each)]
-    chosen = [*hosts, *(each for each in kernels if each.short_name not in reached)] or usable
-    if len(chosen) > MOST_DECLARED:
-        chosen.sort(key=lambda each: suggest(each) is None)
-    return chosen[:MOST_DECLARED]
+    return [*hosts, *(each for each in kernels if each.short_name not in reached)] or list(functions)
 
 
-def suggest(function: Function) -> Suggestion | None:
-    """Guess an op from a function's name."""
-    name = re.sub(r"[^a-z0-9]", "", function.short_name.lower())
-    templates = {each: op for each in references.__all__ if isinstance(op := getattr(references, each), OpTemplate)}
-    spellings = {each.replace("_", ""): each for each in templates} | _OTHER_NAMES
-    is_backward = bool(re.search(r"back|bwd|grad", name))
-    fitting = [each for each in spellings if each in name and each.endswith("backward") == is_backward]
-    if not fitting:
-        return None
-    op_name = spellings[max(fitting, key=len)]
-    template = templates[op_name]
-    first_pointer = next((each for each in function.parameters or () if "*" in each), "")
-    types = (
-        dtype for text in (function.name, first_pointer) for dtype, words in _TYPES.items() if re.search(words, text)
-    )
-    needed = [each for each, default in template._parameters.items() if default is inspect.Parameter.empty]
-    arguments = ", ".join([f'dtype="{next(types, "f32")}"', *(f"{each}=..." for each in needed)])
-    operands = {**template._inputs, **template._outputs}
-    dims = list(dict.fromkeys(dim for spec in operands.values() for dim in spec.dims))
-    names = [*operands, *dims, *(["eps"] if "eps" in needed else [])]
-    return Suggestion(f"ref.{op_name}({arguments})", names, dims, next(iter(template._outputs)))
+def _most_varied(functions: Sequence[Function]) -> list[Function]:
+    """Keep the likeliest function of each op before a second of any. Those that suggest no op come last."""
+    seen: Counter[str | None] = Counter()
+    turns = {}
+    for function in sorted(functions, key=rank):
+        seen[op := op_of(function)] += 1
+        turns[function] = is_housekeeping(function), op is None, seen[op]
+    return sorted(turns, key=turns.__getitem__)[:_MOST_DECLARED]
 
 
 def _named(name: str, functions: Sequence[Function], contents: Contents) -> list[Function]:
@@ -84,11 +81,10 @@ def _named(name: str, functions: Sequence[Function], contents: Contents) -> list
     raise InputError(f"{contents.path}: it has no function {name}{'; it has ' if close else ''}{', '.join(close)}")
 
 
-def _takes_operands(function: Function, contents: Contents) -> bool:
-    if function.parameters is None or (function.takes_tensors and not contents.is_library):
-        return True
-    takes_buffer = any(re.search(r"\*|\w\[", each) and not _STRUCT.search(each) for each in function.parameters)
-    return takes_buffer and not any(map(_CLASS.search, function.parameters))
+def _takes_operands(function: Function) -> bool:
+    parameters = function.parameters or ()
+    takes_buffer = any(re.search(r"\*|\w\[", each) and not _STRUCT.search(each) for each in parameters)
+    return function.takes_tensors or (takes_buffer and not any(map(_CLASS.search, parameters)))
 
 
 def _leading_to(names: set[str], functions: Sequence[Function]) -> set[Function]:

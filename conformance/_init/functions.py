@@ -38,7 +38,7 @@ class Function:
 
 @dataclass(frozen=True)
 class Contents:
-    """A file, the backend that it is for, and its functions in the file's own order."""
+    """A file, the backend that it is for, and its functions: a source's in order, a library's likeliest first."""
 
     path: Path
     backend: str

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from kernelgate._init.functions import Contents, Function
+from kernelgate._init.suggestions import rank
 from kernelgate._project.settings import InputError
 from kernelgate.runners._api.device import Parameter
 from kernelgate.runners._images.records import ImageError
@@ -12,9 +13,9 @@ from kernelgate.runners._libraries.dwarf import from_dwarf
 from kernelgate.runners._libraries.exports import exports_of
 from kernelgate.runners._libraries.gpu_code import backend_of, kernel_names
 
-# What compilers and C++'s own library leave in every file.
-_NOT_ITS_OWN = re.compile(r"_init$|_fini$|(?:\S+ )*(?:std::|__)|.*(?:\boperator\b|~|__device_stub|\{)")
-# Each is a search through its unit, so a library with more has its prototypes from the mangled names alone.
+# What compilers and C++'s own library leave in every file, and const methods, whose names stay mangled.
+_NOT_ITS_OWN = re.compile(r"_init$|_fini$|_ZNK|(?:\S+ )*(?:std::|__)|.*(?:\boperator\b|~|__device_stub|\{)")
+# Each takes a search through its unit's DWARF, so only the likeliest functions are looked up.
 _MOST_FROM_DWARF = 100
 
 
@@ -24,16 +25,18 @@ def read_library(path: Path, only: list[str]) -> Contents:
         exported, backend, kernels = exports_of(path).functions, backend_of(path), kernel_names(path)
     except ImageError as error:
         raise InputError(str(error)) from None
-    own = {symbol: name_and_types(symbol) for symbol in sorted(exported, key=exported.__getitem__)}
-    own = {symbol: each for symbol, each in own.items() if each[0] not in kernels and not _NOT_ITS_OWN.match(each[0])}
+    own = {}
+    for symbol in sorted(exported, key=exported.__getitem__):
+        name, types = name_and_types(symbol)
+        if name not in kernels and not _NOT_ITS_OWN.match(name):
+            # A template's name starts with its result.
+            own[symbol] = Function(re.sub(r"^[^<(]* ", "", name), types)
     functions = [Function(name, None, is_kernel=True) for name in sorted(kernels)]
-    for symbol, (name, types) in own.items():
-        # A template's name starts with its result.
-        function = Function(re.sub(r"^[^<(]* ", "", name), types)
-        wanted = len(own) <= _MOST_FROM_DWARF or function.short_name in only
-        prototype = from_dwarf(path, symbol, exported[symbol]) if wanted else None
+    for index, (symbol, function) in enumerate(sorted(own.items(), key=lambda item: rank(item[1]))):
+        is_wanted = index < _MOST_FROM_DWARF or function.name in only or function.short_name in only
+        prototype = from_dwarf(path, symbol, exported[symbol]) if is_wanted else None
         if prototype is not None and prototype.parameters is not None:
-            function = Function(function.name, _written(prototype.parameters, types))
+            function = Function(function.name, _written(prototype.parameters, function.parameters))
         functions.append(function)
     return Contents(path, backend, tuple(functions), is_library=True)
 

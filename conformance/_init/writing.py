@@ -19,6 +19,7 @@ from kernelgate._init.declaration import declaration
 from kernelgate._init.functions import Contents, Function
 from kernelgate._project.git import top_of
 from kernelgate._project.settings import FILE, InputError, Project, find_project
+from kernelgate.receipts._format.files import write_atomically
 from kernelgate.receipts._text import decode_text
 
 
@@ -105,11 +106,7 @@ def _create(file: Path, text: str) -> bool:
     """Write a new file whole. Return False if anything has its name, even a link to nothing."""
     if os.path.lexists(file):
         return False
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=file.parent) as folder:
-        partial = Path(folder, file.name)
-        partial.write_text(text, encoding="utf-8")
-        partial.replace(file)
+    write_atomically(file, text.encode())
     return True
 
 

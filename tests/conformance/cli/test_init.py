@@ -9,9 +9,11 @@ import pytest
 import yaml
 
 from kernelgate._init.entry_points import entry_points
-from kernelgate._init.functions import Contents
+from kernelgate._init.functions import Contents, Function
+from kernelgate._init.libraries import read_library
 from kernelgate._init.project_files import workflow
 from kernelgate._init.sources import read_source
+from kernelgate._init.suggestions import op_of
 from kernelgate._project.policy import policy_in_tree
 from kernelgate.references._errors import DeclarationError
 
@@ -182,6 +184,41 @@ def test_a_library_is_declared_from_its_dwarf_and_passes_once_the_last_blank_is_
     file.write_text(text)
     assert here.check(here.kernels(file)[0], 5, "cpu")["outcome"] in ("pass", "n/a")
     assert here.check(here.kernels(file)[0], 1, "cpu")["outcome"] == "pass"
+
+
+def test_an_op_is_suggested_by_whole_words():
+    ops = {
+        "get_property": None,
+        "broadcast_rows": None,
+        "upscale_bilinear": None,
+        "gelu_bwd": None,
+        "backend_softmax": "softmax",
+        "soft_max_ext_back": "softmax_backward",
+        "FusedAddRMSNormKernel": "add_rms_norm",
+        "cublasSgemm": "linear",
+        "layernorm2d": "layer_norm",
+    }
+    assert {name: op_of(Function(name, None)) for name in ops} == ops
+
+
+@pytest.mark.parametrize("debug", ["-g0", "-g"])
+def test_a_large_library_is_declared_by_one_function_of_each_op(here, debug):
+    text = 'extern "C" { int has_matmul() { return 1; } void rope_init(int) {}\n'
+    text += "".join(f"int query_{n}() {{ return 1; }} void gemm_{n}(float* c, int n) {{}}\n" for n in range(55))
+    text += "void vec_silu_f32(float* x, float* y, int n) {} }\n"
+    text += "struct Model { void rope() const; }; void Model::rope() const {}\n"
+    text += "void argmax(Model*, const char*) {} void softmax(const float* x, float* y) {}"
+    chosen = entry_points(read_library(here.path / build(here, "libbig.so", text, debug), []), [])
+    assert [each.name for each in chosen[:4]] == ["vec_silu_f32", "gemm_0", "softmax", "gemm_1"]
+    assert {op_of(each) for each in chosen} == {"silu", "linear", "softmax"}
+    assert chosen[0].parameters == (("void* x", "void* y", "signed32 n") if debug == "-g" else None)
+
+
+def test_a_library_with_nothing_like_a_kernel_needs_a_name(here):
+    library = build(here, "libplugin.so", 'extern "C" int plugin_version() { return 1; }')
+    said = command("init", library)
+    assert (said.status, "--only. It has plugin_version" in said.err) == (2, True)
+    assert command("init", library, "--only=plugin_version").status == 0
 
 
 @pytest.mark.parametrize(
