@@ -1,15 +1,15 @@
-"""`kernelgate check`: hold a solution to a problem in KernelBench's form.
+"""`kernelgate check`: test a solution to a problem in KernelBench's form.
 
-It exits 0 on a pass, and 1 if the solution fails, does not import or is unproven. It exits 2 for bad usage, a file that
-is not Python or lacks its names, and a problem that cannot be a reference.
+It exits 0 on a pass, and 1 if the solution fails, does not import or is unproven. It exits 2 for bad usage, for a file
+that is not Python or lacks the expected names, and for a problem that cannot be traced as a reference.
 
-Scaling halves module-level integers, the batch first and then the largest, while `Model` still runs. The solution's are
-changed too, where name and value are the same. A problem that cannot get small enough is checked with up to 2^24
-elements.
+A large problem is scaled down to --max-elements. Its module-level integers are halved, first the batch size and then
+the largest, for as long as `Model` still runs. The solution's integers change with them, where name and value are the
+same. A problem that cannot get small enough is still checked if it has at most 2^24 elements.
 
-The import and the first launch get 20 times --timeout, and at least 120 seconds. Only a worker process imports the
-solution. A crash, a hang or an exit there is a failure, and so is a patch to PyTorch that changes what `Model`
-computes. The worker is not a sandbox, so run code that you distrust in a container. The problem is trusted.
+The solution runs only in a worker process. It fails if it crashes, hangs or exits, or if it patches PyTorch so that
+`Model` computes something else. Its import and its first launch get 20 times --timeout, and at least 120 seconds. The
+worker is not a sandbox, so use a container for code that you distrust. The problem is trusted.
 
 --json prints `verdict` (pass, fail, incomplete or void), `seed`, `device`, `scaled`, `kernels`, `gates` and `controls`.
 """
@@ -28,7 +28,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from kernelgate._catalog import GATES
-from kernelgate._cli.receipt_io import print_lines
+from kernelgate._cli.output import print_lines
 from kernelgate._judge.request import Settings
 from kernelgate._problems import files
 from kernelgate._problems.job import Job
@@ -69,7 +69,7 @@ def add_problem_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "--seed",
-        type=_whole,
+        type=_integer,
         default=int.from_bytes(os.urandom(4)),
         metavar="N",
         help="the inputs' seed (default: random)",
@@ -77,7 +77,7 @@ def add_problem_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", choices=("cpu", "cuda", "xpu", "mps"), help="where to run (default: cuda or xpu, or else cpu)")
     add(
         "--max-elements",
-        type=_whole,
+        type=_integer,
         default=2**18,
         metavar="N",
         help="scale the problem down until no tensor has more; 0 keeps its sizes (default: %(default)s)",
@@ -189,7 +189,7 @@ def _kernels(report: "Report") -> list[str]:
     return sorted({name for result in report.checks.values() for name in result.facts.get("kernels", ())})
 
 
-def _whole(text: str) -> int:
+def _integer(text: str) -> int:
     if not text.isdecimal() or int(text) >= _NUMBER_LIMIT:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number below 2^53")
     return int(text)

@@ -1,28 +1,31 @@
 """`kernelgate diff`: list what got worse from one receipt to another.
 
-It exits 0 when nothing got worse, even if both runs failed. It exits 1 when there is a regression, when HEAD holds no
-check, or when a receipt is damaged, in which case nothing is compared. It exits 2 when a receipt cannot be read, or
-when the two come from different checkers.
+It exits 0 when nothing got worse, even if both runs failed. It exits 1 for a regression, for a HEAD with no check, and
+for a damaged receipt, which is not compared. It exits 2 when a receipt cannot be read, or when the two were written by
+different commands.
 
-Every regression is listed, on a line that starts with WORRY. Other changes have three examples of each kind. These are
+Every regression is listed, on a line that starts with WORRY. Of other changes, three of each kind are shown. These are
 the regressions:
 
-- A run, check, output or chip changed to anything but a pass, even from a failure to known or n/a. A failure has a new
-  reason, a new check does not pass, a control is no longer caught, or the run has a new problem.
-- A contract has a new known finding, rounding point, `overwritten`, or fast-math or finite-math flag; a new or narrower
-  domain, a narrower accumulator or coarser `dims`; another op, formula, parameter or type; no more `takes`, `inplace`,
-  `batch_invariant` or `replaces`; or any change that is not known to be tighter.
-- A shape, variant, chip, backend, gate, output, check, control or kernel was dropped. More shapes are refused, or a
-  percentage point more of the outputs is not judged. A PyTorch kernel pins fewer files, a new file lies outside the
-  project, or the run is no longer deep.
-- Gate 4's margins fell, or the bits that a sum keeps. An error grew by 0.1 of its bound, or doubled and grew by 0.03.
-- Registers or spills grew, occupancy fell, or a launch grew to 90% of a limit.
-- The policy has a new or longer waiver, or asks for less in another way.
-- For dumps and fabric, a threshold, an order, a waiver or another option changed.
+- Outcomes: that of a run, check, output or chip changed to anything but a pass, even from a failure to known or n/a. A
+  failure has a new reason, a new check does not pass, a control is no longer caught, or the run has a new problem.
+- Contracts: there is a new known finding, rounding point, `overwritten`, or fast-math or finite-math flag. A domain is
+  new or narrower, the accumulator is narrower, or `dims` is coarser. The op, formula, a parameter or a type differs.
+  `takes`, `inplace`, `batch_invariant` or `replaces` is gone. Any other change counts unless it is known to be tighter.
+- Coverage: a shape, variant, chip, backend, gate, output, check, control or kernel was dropped. More shapes are
+  refused, or the share of outputs that are not judged grew by a percentage point. A PyTorch kernel pins fewer files, a
+  new file lies outside the project, or the run no longer has --kg-deep.
+- Accuracy: gate 4's margins fell, or a sum keeps fewer bits. An error grew by 0.1 of its bound, or doubled and grew by
+  0.03.
+- Resources: registers or spills grew, occupancy fell, or a launch grew to 90% of a limit.
+- Policy: it has a new or longer waiver, or asks for less in another way.
+- For dumps and fabric: a threshold, an order, a waiver or another option changed.
 
-The worst error is compared over the shapes that both runs tried, and with the same seed and contract, so is their
-average. A kernel that was moved or renamed is followed to the new one that promises as much, or else by its name. A
-waiver can be added with no new run, so use --policy-from to compare the tree's policy with a revision's.
+Errors are compared at the shapes that both runs tried: the worst one, and also the average if the seed and the contract
+are the same. A kernel that was moved or renamed is paired with a new one that promises as much, or else by its name.
+
+A receipt records the policy as it was during the run, and a waiver can be added afterwards. Use --policy-from to see
+that too.
 """
 
 import argparse

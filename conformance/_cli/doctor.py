@@ -25,7 +25,7 @@ _PURPOSES = {
     "library": "libraries and host code",
     None: "collectives",
 }
-PASSES_ON = True
+TAKES_PYTEST_ARGUMENTS = True
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,11 +38,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if not arguments.self_test and (extra := [*arguments.others, *["--receipt"] * bool(arguments.receipt)]):
+    extra = arguments.for_pytest or (["--receipt"] if arguments.receipt else [])
+    if extra and not arguments.self_test:
         raise InputError(f"doctor takes {extra[0]} only with --self-test")
     is_usable = _list_all()
     if arguments.self_test:
-        return self_test.run(arguments.receipt or _RECEIPT, arguments.others)
+        return self_test.run(arguments.receipt or _RECEIPT, arguments.for_pytest)
     return 0 if is_usable else 1
 
 

@@ -1,48 +1,53 @@
 """`kernelgate dumps`: check the dumps of a tensor-parallel run against one rule.
 
-Each rule exits 0 when it is kept, 1 when it is broken or nothing was compared, and 2 for bad usage or a malformed dump.
-That is refused with its byte offset and one of BadMagic, BadVersion, BadEnum, BadLength and Truncated. Each run also
-judges planted faults, and is void if it misses one. The rules' numbers are those of the inference engine TensorFold.
+It exits 0 when the rule holds, 1 when it is broken or nothing was compared, and 2 for bad usage or a malformed dump.
+Every run also checks dumps with planted faults, and fails if it misses one. Reports number the rules 1, 2 and 4, as the
+inference engine TensorFold does.
 
-`reference` takes every rank's dump, in rank order. Ranks must make the same calls, and each receive buffer must match
-bit for bit. An all-reduce's fold starts at rank 0. Integers wrap, 16-bit floats are added in f32 and rounded once, and
-in max and min a NaN loses to a number. Where hosts differ, any host's answer is right if all ranks hold it: the max of
-+0 and -0, which of two NaNs survives, and the NaN of Inf - Inf.
+`reference` takes every rank's dump, in rank order, and computes each collective from what the ranks sent. It does not
+check that they sent the right values; `agree` does, through the logits.
 
-With --order any, each sum must lie in an interval that holds the result of every order, and all ranks must still hold
-the same bits. A sum of two terms, or of small integers, has one right answer, and subnormals may not flush. A 16-bit
-sum may be rounded at each hop, unless you add `--accum f32`. Where a NaN is right, any NaN will do. This rule does not
-check that a send was computed correctly. `agree` does, through the logits.
+- Ranks must make the same calls, and each receive buffer must match bit for bit.
+- An all-reduce combines the ranks in order, from rank 0. Integers wrap, 16-bit floats are added in f32 and rounded
+  once, and in max and min a NaN loses to a number.
+- Processors differ on the max of +0 and -0, on which of two NaNs survives, and on the NaN of Inf - Inf. Any such answer
+  is right if all ranks have it.
+- With --order any, a sum may be any value in an interval that covers every order, and any NaN will do for a NaN. All
+  ranks must still have the same bits. A sum of two terms, or of small integers, has one right answer, and subnormals
+  may not be flushed. A 16-bit sum may be rounded at each hop, unless you add `--accum f32`.
 
-`repeat` compares collectives and logits rows as two lists. A failure names the first difference in each, and says
-whether the rank had already sent something else. Dumps with only empty records fail, and dumps of different ranks exit
-2.
+`repeat` compares two runs of one rank: their collectives in order, and their logits rows in order. A failure names the
+first difference in each, and says whether the rank had already sent something else. Dumps with only empty records fail,
+and dumps of different ranks exit 2.
 
-`agree` matches rows by prompt and position, and measures KL(solo || mixed) in nats. In a greedy run, a prompt is scored
-up to and including the first position where the runs choose different tokens. So a bound on logits says nothing of the
-rows after such a split: add `--min-same`. In a teacher-forced run every row is scored, and the header must show that it
-was fed the solo run's tokens.
+`agree` pairs the logits rows of a run on several ranks (mixed) with those of a run on one (solo), by prompt and
+position. KL is KL(solo || mixed), in nats.
 
-It fails when the mixed run lacks a row that is to be scored, a mixed logit is not finite (in any row, scored or not),
-or no row was compared. A row is skipped when it is empty, the two lengths differ or a solo logit is not finite. No row
-may be skipped by default. --max-skipped alone is not a threshold, and nor is a minimum of 0.
+- In a teacher-forced run every row is compared. The header must show that the run was fed the solo run's tokens.
+- In a greedy run, a prompt is compared up to and including the first position where the runs choose different tokens.
+  A bound on logits says nothing about the rows after that split, so add --min-same.
+- It fails if the mixed run lacks a row that is to be compared, if any mixed logit is not finite, or if no row was
+  compared.
+- A row is skipped if it is empty, if its two lengths differ, or if a solo logit is not finite. That fails, unless
+  --max-skipped allows it.
+- It needs a threshold that can fail: not just --max-skipped, or a minimum of 0.
 
-These warnings go to standard error, and --strict makes each a failure:
+These warnings go to standard error. The first two always exit 1, and --strict makes the others do so:
 
-- `same-file`: one file is given twice. This always exits 1. A copy cannot be told from a second run.
-- `rows-unmatched`: the mixed run has rows that the solo run lacks, other than after a greedy split. This always exits
-  1.
+- `same-file`: one file is given twice. A copy cannot be told from a second run.
+- `rows-unmatched`: the mixed run has rows that the solo run lacks, other than after a greedy split.
 - `mixed-provenance`: the provenances differ in anything but `clock=`.
 - `mixed-headers`: the modes or fed hashes differ, or the versions (reference) or worlds (repeat).
 - `logits-differ`: two ranks of one run hold different logits.
 - `exchange-with-self`, `exchange-one-way`: a rank names itself as its peer, or is not named back.
 - `calls-left-out`: the recorder met calls that the format cannot hold.
-- `rows-replaced`: the mixed run has two rows at one place, and the later was used.
+- `rows-replaced`: the mixed run has two rows at one position, and the later was used.
 - `swapped`, `wrong-worlds`: the one-rank run came first, or both runs are on one rank or both on several.
 
-The format has no end marker, so a dump that is cut between records is well formed. `record` counts its records in the
-provenance, and such a cut fails. For other dumps, say what each must hold: `--calls N` (`reference`, `repeat`) and
-`--rows N` (`repeat`, `agree`).
+A malformed dump is refused with a byte offset and one of BadMagic, BadVersion, BadEnum, BadLength and Truncated. A dump
+that is cut between two records is well formed, since the format has no end marker. Such a cut still fails if
+`dumps.record` wrote the file, because that stores its count of records. For other dumps, give the counts with --calls
+(`reference`, `repeat`) and --rows (`repeat`, `agree`).
 
 Dumps are read in chunks, so memory does not grow with a record's size. Only `agree` keeps an index, of about 40 bytes a
 row. A pipe is copied to a temporary file first. Of a label or a provenance, only the first and last 8 KiB are read.
@@ -52,26 +57,25 @@ import argparse
 import contextlib
 import functools
 import math
-import sys
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from kernelgate._cli.output import print_error, print_lines
+from kernelgate._cli.receipt_io import check_receipt_path
 from kernelgate._project.settings import InputError
 from kernelgate._provenance.stamp import subject
 from kernelgate._ranks.dumps.agree import THRESHOLDS, Threshold, bounds_divergence
 from kernelgate._ranks.dumps.reader import Dump, open_dump
 from kernelgate._ranks.dumps.rules import RuleOptions, controls_of, judge
-from kernelgate._ranks.receipt import name_in_receipt, refuse_to_overwrite, write_receipt
+from kernelgate._ranks.receipt import name_in_receipt, write_receipt
 from kernelgate._ranks.results import Check, Control, controls_line, why_void
 from kernelgate.receipts._format.digest import Json
 from kernelgate.receipts._format.outcomes import Outcome
 from kernelgate.receipts._format.predicate import Subject
-from kernelgate.receipts._format.privacy import printable
 from kernelgate.receipts._progress import Progress
-from kernelgate.receipts._render.escaping import for_log
 
 # Each subcommand's rule, the names of its two files, and its help.
 _RULES = {
@@ -137,7 +141,7 @@ def run(arguments: argparse.Namespace) -> int:
     )
     if options.accum and options.order != "any":
         raise InputError("--accum goes with --order any; in rank order, 16-bit sums are always kept in f32")
-    refuse_to_overwrite(arguments.receipt, paths)
+    check_receipt_path(arguments.receipt, paths)
     _keep_freed_memory()
     progress = Progress()
     with contextlib.ExitStack() as stack:
@@ -147,9 +151,9 @@ def run(arguments: argparse.Namespace) -> int:
         subjects = _subjects(dumps, progress) if arguments.receipt else []
     controls = controls_of(gate)
     for warning in check.warnings:
-        print(for_log(printable(f"kernelgate: warning: {warning.summary} [{warning.reason}]")), file=sys.stderr)
+        print_error(f"warning: {warning.summary} [{warning.reason}]")
     verdict = _failure(check, controls) or [f"{check.outcome.upper()}: {check.detail}"]
-    print(for_log("\n".join([*check.report, controls_line(controls), *verdict])))
+    print_lines([*check.report, controls_line(controls), *verdict])
     if arguments.receipt:
         selection = _selection(arguments.rule, options)
         write_receipt(arguments.receipt, "dumps", arguments.rule, started, subjects, selection, [check], controls)

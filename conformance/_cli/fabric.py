@@ -1,37 +1,38 @@
 """`kernelgate fabric`: pair the ranks' RoCE ports, list this machine's, or check a design.
 
-It reads files, and opens no connection. It exits 0 when every rank accepts, 1 when any refuses or rows may be lost, and
-2 for bad usage or a listing that cannot be read. So does a name in --ports that has no IPv4 address on any rank. A
-receipt holds the listings' hashes, but not their names or addresses.
+It reads files, and opens no connection. It exits 0 when every rank accepts the pairing, and 1 when any refuses or a
+listing may be incomplete. It exits 2 for bad usage, for a listing that cannot be read, and for a name in --ports that
+has no IPv4 address on any rank. A receipt has the listings' hashes, but not their names or addresses.
 
-Tabs, spaces, Markdown, quote marks, the prefixes of `pdsh`, `mpirun` and `grep`, colours and UTF-16 all read alike.
-Prompts and prose around the table are passed over, unless a line has both a GID and a RoCE version. A row that was
-wrapped or cut is refused, as is a file over 4 MiB. So are two machines in one file, where they share a device's name or
-`pdsh` names them.
+Ports are paired like this:
 
-Rows may be lost when their number is not what `n_gids_found` states, or when a table has its header and lacks that last
-line. The check is then unproven, unless `--ports` names the ports to pair.
+- A port is in use when it has an IPv4 GID. Addresses in 169.254/16 count only with --ports, or on a rank that has no
+  others.
+- Ranks pair over RoCE v2. If one has only v1 and all have v1, they pair over v1, with a warning.
+- A rank's k-th port on a subnet pairs with its peer's k-th port there. A port with several subnets uses the lowest one
+  that has a partner. The pairs to one peer are its stripes. Indices, as in `(0,1)`, count only the ports in use.
+- If a peer is left with no pair, the report names the ports that are still free. They are not paired, since nothing in
+  a listing shows that they reach each other.
 
-A port is in use when it has an IPv4 GID. Addresses in 169.254/16 count only on a rank that has no others, or with
-`--ports`. Ranks pair over RoCE v2. If one has only v1 and all have v1, they pair over v1, with a warning.
+A rank refuses for these reasons:
 
-A rank's k-th port on a subnet pairs with its peer's k-th port there. The pairs to one peer are its stripes. An index,
-as in `(0,1)`, counts only the ports in use. A port with several subnets is paired on the lowest one that has a partner.
-
-Subnets are matched for all peers first. For a peer that is left without a pair, the report names the ports that a
-fallback could still take, but the rank refuses: nothing in a listing shows that they reach each other. A rank refuses
-for these reasons:
-
-- P4: a peer has no pair. A ring of four ranks fails so, since a gather writes to every peer.
+- P4: a peer has no pair. A ring of four ranks fails this way, since a gather writes to every peer.
 - P5: its peers have different numbers of pairs.
 - P6: one of its ports serves no peer.
 - P7: a peer has another number of ports in use.
 - same-address: a peer has one of its addresses. Give one listing for each machine, even if it runs several ranks.
 
-The report names the layout as straight, crossed, switched, ring or irregular. A shared subnet stands in for a cable,
-and does not prove one. Separate cables on one subnet may pair wrongly, a routed fabric is refused, and a listing does
-not show a link that is down. More than two ports a rank are paired, with a note that TensorFold's gather takes only
-two.
+The report names the layout, such as straight, crossed, switched, ring or irregular. It takes a shared subnet for a
+cable. So separate cables on one subnet may pair wrongly, a routed fabric is refused, and a link that is down does not
+show. A rank may have more than two ports, and the report then notes that TensorFold's gather takes only two.
+
+A listing may be pasted with tabs or spaces, as Markdown or a quotation, with the prefixes of `pdsh`, `mpirun` or
+`grep`, with colours, or as UTF-16. Prompts and prose around the table are skipped, unless a line has both a GID and a
+RoCE version. A row that was wrapped or cut is refused, and so is a file over 4 MiB. Two machines in one file are
+refused if they share a device's name, or if `pdsh` names them.
+
+A listing may be incomplete if its number of rows is not what `n_gids_found` states, or if it has a header and lacks
+that last line. The check is then unproven, unless --ports names the ports to pair.
 
 --check runs its file as Python, and takes `worlds`, `staggered` and `waive` from the file's variables. See
 `help(kernelgate.fabric.check)`.
@@ -44,20 +45,22 @@ import runpy
 import sys
 import tempfile
 import time
-from collections.abc import Iterable
 from pathlib import Path
 
+from kernelgate._cli.output import print_error, print_lines
+from kernelgate._cli.receipt_io import check_receipt_path
 from kernelgate._project.settings import InputError
 from kernelgate._provenance.stamp import subject
 from kernelgate._ranks.fabric.cabling import DEFAULT_PREFIX, cabling_controls, check_cabling, refusal_summary
 from kernelgate._ranks.fabric.listing import format_listing, read_listing
 from kernelgate._ranks.fabric.sysfs import collect
-from kernelgate._ranks.receipt import name_in_receipt, refuse_to_overwrite, write_receipt
+from kernelgate._ranks.receipt import name_in_receipt, write_receipt
 from kernelgate._ranks.results import controls_line, why_void
 from kernelgate.receipts._format.digest import sha256_of
 from kernelgate.receipts._format.outcomes import Outcome
 from kernelgate.receipts._format.privacy import printable
 from kernelgate.receipts._render.escaping import for_log
+from kernelgate.receipts._text import emit
 
 # The options that each mode takes.
 _OPTIONS = {"FILE": ("prefix", "ports", "receipt"), "--collect": ("sysfs",), "--check": ("receipt",)}
@@ -100,19 +103,15 @@ def run(arguments: argparse.Namespace) -> int:
             raise InputError(f"--{option} does not go with {modes[0]}")
     if arguments.collect:
         return _collect(arguments.sysfs or Path("/sys"))
-    refuse_to_overwrite(arguments.receipt, arguments.files or [arguments.check])
+    check_receipt_path(arguments.receipt, arguments.files or [arguments.check])
     return _check(arguments.check, arguments.receipt) if arguments.check else _pair(arguments)
-
-
-def _show(lines: Iterable[str], warnings: Iterable[str] = ()) -> None:
-    for warning in warnings:
-        print(for_log(printable(f"kernelgate: warning: {warning}")), file=sys.stderr)
-    print(for_log("\n".join(printable(line).replace("\n", " ") for line in lines)))
 
 
 def _collect(root: Path) -> int:
     gids, inactive = collect(root)
-    _show(format_listing(gids).splitlines(), inactive if gids else ["no port has a GID"])
+    for warning in inactive if gids else ["no port has a GID"]:
+        print_error(f"warning: {warning}")
+    emit(for_log(printable(format_listing(gids).rstrip())))
     return 0 if gids else 1
 
 
@@ -126,7 +125,9 @@ def _pair(arguments: argparse.Namespace) -> int:
     controls = cabling_controls()
     failure = why_void(controls) or (refusal_summary(check) if check.findings else None)
     verdict = f"FAIL: {failure}" if failure else f"{check.outcome.upper()}: {check.detail}"
-    _show([*check.report, controls_line(controls), verdict], (f"{w.summary} [{w.reason}]" for w in check.warnings))
+    for warning in check.warnings:
+        print_error(f"warning: {warning.summary} [{warning.reason}]")
+    print_lines([*check.report, controls_line(controls), verdict])
     if arguments.receipt:
         # A listing is often named after its host.
         subjects = [subject(f"rank {rank}", sha256_of(own.data), "listing") for rank, own in enumerate(listings)]
@@ -163,7 +164,7 @@ def _check(path: Path, receipt: Path | None) -> int:
             checks, controls = judge(design)
         except ValueError as error:
             raise InputError(f"{path}: {error}") from None
-    _show(report(design, checks, controls))
+    print_lines(report(design, checks, controls))
     if receipt:
         files = {path: source} | {file: file.read_bytes() for file in _imported_from(folder, known_modules)}
         named = {name_in_receipt(file): sha256_of(data) for file, data in files.items()}

@@ -1,33 +1,32 @@
 """`kernelgate identity`: check whether two builds have the same machine code.
 
-Each function is equal, changed, added, removed or unstable. It exits 0 when all are equal and every control is caught.
-It exits 1 otherwise, and also for a failed build, a missing compiler, an image with no functions, an image or a chip on
-one side only, and when nothing was compared.
+Each function is equal, changed, added, removed, or unstable, which means that two builds of one tree differ. It exits 0
+when all are equal and every control is caught, and otherwise 1. It also exits 1 for a failed build, a missing compiler,
+an image with no functions, an image or a chip that only one side has, and when nothing was compared.
 
-- An image is a cubin, fatbin, PTX, AMD code object, offload bundle, zebin or SPIR-V, or an object, library or archive
-  of them. It is compared on every chip that it holds.
-- A folder's images are paired by their paths. A differing file that may hide code, such as a zip file, leaves the run
+Each side is one of these:
+
+- An image: a cubin, fatbin, PTX, AMD code object, offload bundle, zebin or SPIR-V, or an object, library or archive of
+  them. It is compared on every chip that it holds.
+- A folder, whose images are paired by their paths. If a file differs and may hide code, as a zip file may, the run is
   incomplete.
-- A git revision is built from its own tree, without uncommitted edits. That runs its declarations and commands.
-- A baseline is JSON of at most 1 GiB, which holds for one release of the compiler and has no code for --diff. For a
-  first baseline, name one side twice.
+- A git revision, without uncommitted edits. Building it runs its declarations and commands. Declared kernels need no
+  settings. For other images, see `python -m pydoc kernelgate._identity.build.settings`.
+- A baseline from --save-baseline: JSON of at most 1 GiB, with digests and no code. It is good for one release of the
+  compiler. To write the first one, name one side twice.
 
---diff needs cuobjdump and nvdisasm for NVIDIA, and llvm-objdump for AMD, and otherwise shows bytes. --tsv writes the
-table of the inference engine TensorFold, but with our digests: two lines that start with `#`, and then a row for each
-function, with `-` for an absent side. Without --receipt, the last 20 receipts are kept in the cache.
+--diff needs cuobjdump and nvdisasm for NVIDIA, and llvm-objdump for AMD, and otherwise shows bytes. --tsv writes two
+lines that start with `#`, and then a row for each function, with `-` for an absent side. That is the table of the
+inference engine TensorFold, but with our digests. Without --receipt, the last 20 receipts are kept in the cache.
 
-As controls, every run flips one bit past address 0x10000 of a function and one in an instruction's second word, for
-each vendor compared. It uses the run's own code where a function is long enough, and a made-up image otherwise.
+Every run has two controls for each vendor: it flips a bit past address 0x10000 of a function, and one in an
+instruction's second word. It uses the run's own code if a function is long enough, and a made-up image otherwise.
 
 The receipt has a check for each image and chip, whose `figures.functions` has each function's digests and status. If
-all are equal, it links each declared kernel's sources in BASE to those in HEAD, for `kernelgate verify`. A kernel gets
-no link, and the report says why, if its declaration, launcher, options, parameter types or a file in `covers=` changed,
-or if its headers are hidden. Listed images get no links. No link has been tried with a receipt from an AMD or Intel
-GPU, or of a kernel with templates.
-
-Declared kernels need no settings. The table [tool.kernelgate.identity] may list other `images`, their common `options`,
-a `generate` command, the paths of `declarations`, and `controls`. See `python -m pydoc
-kernelgate._identity.build.settings`.
+all are equal, it also has a link for each declared kernel, with which `kernelgate verify` accepts a run of BASE's
+sources for HEAD's. A kernel gets no link if its declaration, launcher, options, parameter types or a file in `covers=`
+changed, or if its headers are not known, and the report says why. Images that only the settings list get none. No link
+has been tried with a receipt from an AMD or Intel GPU, or for a kernel with templates.
 """
 
 import argparse
@@ -37,6 +36,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+from kernelgate._cli.receipt_io import check_receipt_path
 from kernelgate._identity.baseline import baseline_bytes, is_json
 from kernelgate._identity.comparison import STATUSES, Comparison
 from kernelgate._identity.files import IMAGE_SUFFIXES
@@ -48,7 +48,7 @@ from kernelgate.receipts._format.outcomes import Outcome, Verdict
 from kernelgate.receipts._format.privacy import printable
 from kernelgate.receipts._format.statement import Statement, write
 from kernelgate.receipts._render.escaping import for_log
-from kernelgate.receipts._text import counted
+from kernelgate.receipts._text import counted, emit
 from kernelgate.runners._compilers.cache import default_folder
 from kernelgate.runners._platform import usable_cores
 
@@ -80,7 +80,7 @@ def run(arguments: argparse.Namespace) -> int:
     statement = identity_receipt(result, started)
     verdict = statement.predicate.verdict
     lines = [*_lines(result, arguments.diff), *_write(result, statement, arguments)]
-    print(for_log("\n".join(printable(line).replace("\n", "\n  ") for line in (*lines, _summary(result, verdict)))))
+    emit(for_log("\n".join(printable(line).replace("\n", "\n  ") for line in (*lines, _summary(result, verdict)))))
     return 0 if verdict == Verdict.PASS else 1
 
 
@@ -97,6 +97,7 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
             raise InputError(f"{path}: it is an image, and would be overwritten")
         if [os.path.realpath(each) for each in outputs].count(os.path.realpath(path)) > 1:
             raise InputError(f"{path}: it is named for two outputs")
+    check_receipt_path(arguments.receipt)
 
 
 def _lines(result: Run, with_diff: bool) -> Iterator[str]:

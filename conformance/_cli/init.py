@@ -23,6 +23,7 @@ import argparse
 from collections.abc import Iterator
 from pathlib import Path
 
+from kernelgate._cli.output import print_lines
 from kernelgate._init import project_files, writing
 from kernelgate._init.entry_points import entry_points
 from kernelgate._init.extras import has_extra
@@ -30,8 +31,6 @@ from kernelgate._init.functions import Contents
 from kernelgate._init.libraries import read_library
 from kernelgate._init.sources import BACKENDS, read_source
 from kernelgate._project.settings import InputError
-from kernelgate.receipts._format.privacy import printable
-from kernelgate.receipts._render.escaping import for_log
 from kernelgate.receipts._text import counted
 from kernelgate.runners._extras import install_command
 
@@ -50,11 +49,11 @@ def run(arguments: argparse.Namespace) -> int:
     chosen, project = entry_points(contents, arguments.only), writing.project_here()
     kernels = sum(function.is_kernel for function in contents.functions)
     hosts = len(contents.functions) - kernels
-    _say(f"{contents.path} has {counted(kernels, 'kernel')} and {counted(hosts, 'host function')}")
-    _say(*writing.write_declaration(contents, chosen, output))
-    _say(*writing.write_settings(contents, project))
-    _say(*writing.write_workflow(contents, project))
-    _say("next:", *(f"  {step}" for step in _next_steps(contents)))
+    print_lines([f"{contents.path} has {counted(kernels, 'kernel')} and {counted(hosts, 'host function')}"])
+    print_lines(writing.write_declaration(contents, chosen, output))
+    print_lines(writing.write_settings(contents, project))
+    print_lines(writing.write_workflow(contents, project))
+    print_lines(["next:", *(f"  {step}" for step in _next_steps(contents))])
     return 0
 
 
@@ -76,7 +75,3 @@ def _next_steps(contents: Contents) -> Iterator[str]:
     yield "replace each kg.todo in the declaration; `pytest` lists those that are left"
     if receipt := project_files.GPU_RECEIPTS.get(contents.backend):
         yield f"on a GPU, run `pytest --backend={contents.backend} --receipt={receipt}`, and commit that file"
-
-
-def _say(*lines: str) -> None:
-    print(for_log(printable("\n".join(lines))))

@@ -6,7 +6,9 @@ broken, a chip has no machine code in the file, or nothing could be judged. It e
 too large or no image, and for an unknown chip or kernel.
 
 A kernel cannot be judged if it has only PTX for the chip, is built for an unknown chip, or is relocatable. A listing
-notes those, and a launch that involves one fails. The columns are these:
+only notes such a kernel, and the check of a launch fails.
+
+The columns are these:
 
 - `code` is the compiler's target, where it differs from the chip.
 - `registers` is one thread's. On AMD it counts vector registers, and on Intel it is the GRF mode.

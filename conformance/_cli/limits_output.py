@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from kernelgate._cli.output import print_lines
 from kernelgate.receipts._format.outcomes import Outcome
 from kernelgate.receipts._render.escaping import one_line
 from kernelgate.receipts._text import counted
@@ -57,20 +58,19 @@ def write_table(report: LimitsReport) -> None:
     """Print the report as a table, followed by its notes and failures."""
     if report.rows:
         _write_rows(report)
+    print_lines(_conclusions(report))
+
+
+def _conclusions(report: LimitsReport) -> Iterator[str]:
     if any(row.usage.reserved_bytes for row in report.rows):
-        _print_line(
-            "note: shared is the kernel's own; from sm_90 on, cuobjdump adds 1024 bytes that the driver reserves"
-        )
-    for note in report.notes:
-        _print_line(f"note: {note}")
-    for problem in (*_broken_rules(report), *report.problems):
-        _print_line(f"FAIL {problem}")
+        yield "note: shared is the kernel's own; from sm_90 on, cuobjdump adds 1024 bytes that the driver reserves"
+    yield from (f"note: {note}" for note in report.notes)
+    yield from (f"FAIL {problem}" for problem in (*_broken_rules(report), *report.problems))
     if report.passed:
-        count = len({row.usage.name for row in report.rows})
-        kernels = counted(count, "kernel")
+        kernels = counted(len({row.usage.name for row in report.rows}), "kernel")
         chips = ", ".join(dict.fromkeys(row.chip for row in report.rows))
         outcome = f"the launch of {kernels} fits {chips}" if report.is_launch else f"{kernels} for {chips}"
-        _print_line(f"OK {report.image}: {outcome}")
+        yield f"OK {report.image}: {outcome}"
 
 
 def _write_rows(report: LimitsReport) -> None:
@@ -93,10 +93,6 @@ def _write_rows(report: LimitsReport) -> None:
 
 def _aligned(column: str, text: str, width: int) -> str:
     return text.ljust(width) if column in _ALIGNED_LEFT else text.rjust(width)
-
-
-def _print_line(line: str) -> None:
-    print(one_line(line))
 
 
 def _broken_rules(report: LimitsReport) -> Iterator[str]:

@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import kernelgate
+from kernelgate._cli.output import print_error
 from kernelgate._project.settings import InputError
-from kernelgate.receipts._format.privacy import printable
 from kernelgate.receipts._format.withdrawal import named_in, withdraw
-from kernelgate.receipts._render.escaping import for_log
 
 # Each is a module here, with `add_arguments(parser)` and `run(arguments)`. Its docstring, after the first
-# paragraph, ends its `--help`.
+# paragraph, ends its `--help`. If it sets `TAKES_PYTEST_ARGUMENTS`, unknown words become `arguments.for_pytest`.
 _COMMANDS = {
     "init": "write a declaration to fill in for a source or a library, with the settings and the CI workflow",
     "check": "test a solution against a PyTorch problem in KernelBench's form",
@@ -85,14 +84,14 @@ def _run(words: list[str]) -> int:
             command.epilog = (module.__doc__ or "").partition("\n\n")[2]
             module.add_arguments(command)
     arguments, others = parser.parse_known_args(words)
-    if others and not getattr(module, "PASSES_ON", False):
+    if others and not getattr(module, "TAKES_PYTEST_ARGUMENTS", False):
         parser.error(f"unrecognized arguments: {' '.join(others)}")
-    arguments.others = others
+    arguments.for_pytest = others
     try:
         status = int(module.run(arguments))
         sys.stdout.flush()
     except InputError as error:
-        print(for_log(printable(f"kernelgate: {error}")), file=sys.stderr)
+        print_error(error)
         return 2
     except BrokenPipeError:
         # The reader left, as `head` does.
@@ -100,7 +99,7 @@ def _run(words: list[str]) -> int:
         return 1
     except OSError as error:
         file = f"{error.filename}: " if error.filename else ""
-        print(for_log(printable(f"kernelgate: {file}{error.strerror or error}")), file=sys.stderr)
+        print_error(f"{file}{error.strerror or error}")
         try:
             sys.stdout.flush()
         except OSError:

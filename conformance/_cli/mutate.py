@@ -1,14 +1,17 @@
-"""`kernelgate mutate`: exits 0 when the gates kill every mutant of the selected kernels, or as many as are asked.
+"""`kernelgate mutate`: plant faults in kernels' own sources, and list those that the gates miss.
 
-It exits 1 if a kernel has too many survivors or nothing was mutated, and 2 for bad usage. `-n` sets the number of
-workers, which share one device; the default is one for each core, up to 8.
+Paths and all other options, such as -k, -m, -n, --backend and --kg-seed, are pytest's. The workers of -n share one
+device, and by default there is one for each core, up to 8.
 
-`--json` prints one object of `version` 1, with the `verdict`, the `score` in percent, the `receipt`'s path, the
-`kernels` and the `mutants`. Each mutant has a `kernel`, `backend`, `kind`, `file`, `line`, `column`, `before`, `after`,
+It exits 0 when the gates catch at least --min-killed of each selected kernel's mutants. It exits 1 if they do not or
+nothing was mutated, and 2 for bad usage.
+
+--json prints one object of `version` 1, with the `verdict`, the `score` in percent, the `receipt`'s path, the `kernels`
+and the `mutants`. Each mutant has a `kernel`, `backend`, `kind`, `file`, `line`, `column`, `before`, `after`,
 `outcome`, `gate`, `reason` and `advice`.
 
-The receipt goes to .kernelgate/mutants.json. `show`, `diff` and `verify --no-policy` read it, and it does not stand in
-for a run of the gates.
+The receipt goes to .kernelgate/mutants.json by default. `show`, `diff` and `verify --no-policy` read it, but it does
+not count as a run of the gates.
 """
 
 import argparse
@@ -21,26 +24,23 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from kernelgate._cli.receipt_io import print_lines, read_receipt
+from kernelgate._cli.output import print_lines
+from kernelgate._cli.receipt_io import check_receipt_path, read_receipt
 from kernelgate._mutation import report
 from kernelgate._mutation.campaign import Campaign, Effort
 from kernelgate._plugin.children.mutating import Selection
 from kernelgate._project.settings import InputError
-from kernelgate._ranks.receipt import refuse_to_overwrite
 from kernelgate._run.receipt_builder import state_folder
-from kernelgate.receipts._format.files import can_write
 from kernelgate.receipts._format.outcomes import Verdict
 from kernelgate.receipts._format.statement import Statement, write
 from kernelgate.receipts._format.verdict import blockers, why_nothing
 from kernelgate.receipts._format.withdrawal import withdraw
 
-#: Arguments that this command does not know go to pytest.
-PASSES_ON = True
+TAKES_PYTEST_ARGUMENTS = True
 _PYTEST_INTERRUPTED, _PYTEST_USAGE = 2, 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Paths and all other options, such as -k, -m, -n, --backend and --kg-seed, are pytest's."
     parser.add_argument("--limit", type=int, default=100, metavar="N", help="mutants for each kernel (default: 100)")
     parser.add_argument(
         "--min-killed",
@@ -60,7 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory() as folder, _output_to_stderr():
         plain = Path(folder, "gates.json")
         selection = Selection(plain)
-        status = selection.run(["-q", *arguments.others])
+        status = selection.run(["-q", *arguments.for_pytest])
         if status == _PYTEST_USAGE or not plain.is_file():
             raise InputError(f"pytest ended with status {status}, and checked no kernel")
         gates = read_receipt(plain)[0]
@@ -83,9 +83,7 @@ def _check(arguments: argparse.Namespace) -> None:
         raise InputError(f"--limit={arguments.limit} must be 1 or more")
     if not 0 <= arguments.min_killed <= 100:
         raise InputError(f"--min-killed={arguments.min_killed:g} must be from 0 to 100")
-    if arguments.receipt and not can_write(arguments.receipt.absolute()):
-        raise InputError(f"--receipt={arguments.receipt} cannot be written")
-    refuse_to_overwrite(arguments.receipt, [])
+    check_receipt_path(arguments.receipt)
 
 
 def _ending(campaigns: list[Campaign], statement: Statement, path: Path) -> Iterator[str]:

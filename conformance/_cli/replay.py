@@ -2,11 +2,11 @@
 
 It uses the receipt's seed, backends and options. It exits 0 when the results are equal, even for a run that failed, and
 otherwise lists the checks that differ. Use the same kind of device, driver and release of kernelgate, since another may
-round otherwise.
+round differently.
 
-This runs the tree's code, as pytest does. The receipt only chooses among the checks that the tree declares, and no word
-of it becomes a program or an option. A receipt with calls of `kg.check` is therefore refused. A declaring file needs
---file unless it is named `contract_*.py`, `test_*.py` or `*_test.py`.
+This runs the working tree's code, as pytest does. The receipt can only choose among the checks that the tree declares,
+and cannot name a program or an option. So a receipt with calls of `kg.check` is refused, since tests would have to run.
+A declaring file needs --file unless it is named `contract_*.py`, `test_*.py` or `*_test.py`.
 """
 
 import argparse
@@ -19,14 +19,14 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from kernelgate._cli.receipt_io import print_lines, read_receipt
+from kernelgate._cli.output import print_lines
+from kernelgate._cli.receipt_io import check_receipt_path, read_receipt
 from kernelgate._project.git import top_of
 from kernelgate._project.settings import InputError
 from kernelgate._verify.discovery import declaring_files
 from kernelgate._verify.freshness import check_freshness
 from kernelgate._verify.receipt import Receipt
 from kernelgate.receipts._format.digest import Json, results
-from kernelgate.receipts._format.files import can_write
 from kernelgate.receipts._format.integrity import damage
 from kernelgate.receipts._format.outcomes import Outcome
 from kernelgate.receipts._format.predicate import MODULE_SKIPPED, GatesPredicate, Predicate
@@ -59,10 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError(f"{receipt.name}: only a run of the gates can be replayed, and this is {checker}")
     receipt.locate(Path.cwd())
     kept: Path | None = arguments.receipt
-    if kept and kept.exists() and kept.samefile(arguments.given):
-        raise InputError(f"--receipt={kept} would write over the receipt that is being replayed")
-    if kept and not can_write(kept.absolute()):
-        raise InputError(f"--receipt={kept} cannot be written")
+    check_receipt_path(kept, [arguments.given])
     refusals = [f"not intact: {problem}" for problem in damage(receipt.statement)]
     files: list[Path] = []
     if not refusals:

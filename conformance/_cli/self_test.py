@@ -10,8 +10,7 @@ from collections.abc import Iterator, Sequence
 from importlib import resources
 from pathlib import Path
 
-from kernelgate._cli.receipt_io import read_receipt
-from kernelgate._project.settings import InputError
+from kernelgate._cli.receipt_io import check_receipt_path, read_receipt
 from kernelgate.receipts._format.outcomes import Verdict
 from kernelgate.receipts._format.withdrawal import withdraw
 from kernelgate.receipts._text import counted
@@ -26,8 +25,7 @@ _WITH_OWN_KERNELS = (LIBRARY.name, TORCH.name)
 
 def run(receipt: Path, pytest_arguments: Sequence[str]) -> int:
     """Write a receipt for the usual devices, and one more for each further kind, unless arguments choose."""
-    if receipt.is_dir():
-        raise InputError(f"{receipt} is a folder; --receipt takes the name of a file")
+    check_receipt_path(receipt)
     receipt.parent.mkdir(parents=True, exist_ok=True)
     withdraw(receipt)
     folder = Path(tempfile.mkdtemp(prefix="kernelgate-self-test-"))

@@ -7,7 +7,8 @@ signature. A damaged receipt is not signed.
 import argparse
 from pathlib import Path
 
-from kernelgate._cli.receipt_io import print_lines, read_receipt
+from kernelgate._cli.output import print_lines
+from kernelgate._cli.receipt_io import read_receipt
 from kernelgate._project.settings import InputError
 from kernelgate.receipts._format.envelope import Envelope
 from kernelgate.receipts._format.integrity import damage

@@ -1,47 +1,52 @@
 """`kernelgate verify`: decide whether receipts are enough to merge on.
 
 It exits 0 when every receipt is intact, passed and fresh, and together they cover every declared kernel as the policy
-and --require ask. It exits 1 otherwise, with the cause on the first line. It exits 2 for a mistake in the policy, and
-for a file that is unreadable, cut short, of a newer version, larger than 256 MiB, nested more than 32 deep, or that has
-a key twice or does not fit the schema. Other spacing, key order, CRLF, a BOM, UTF-16, or a Markdown fence or quote do
-no harm.
+and --require ask. It exits 1 otherwise, with the cause on the first line. It exits 2 for a mistake in the policy, or a
+receipt that cannot be read. Run it in the folder of the policy's pyproject.toml, or below it.
 
-A check counts if it ended as pass, known or n/a, with its controls caught. Gate 3 applies to every kernel, so there n/a
-does not count. A check that is unproven or not run blocks unless a waiver excuses it, or another receipt has the check
-that was not run. A file that no run collected needs the waiver `FILE::*` if a loop or a helper declares its kernels.
-
-The words of --require are backends, gates (4, gate4 or sums) and chips, and with no gate named, all five are meant.
-Words joined by colons are one requirement, and all other words together are another. A requirement only adds: a kernel
-that is declared for none of the named backends still needs all the gates for each of its sources. In a project with no
-policy, a kernel that has a named backend or chip needs no run of its other sources. A backend or chip that no kernel is
-declared for fails.
-
-Use --no-policy for a partial run, and for a receipt of identity, dumps or fabric alone in a project that has a policy.
-A missing shard fails even then. Run this in the folder of the policy's pyproject.toml, or below it.
-
-The file of --signers is OpenSSH's (see ALLOWED SIGNERS in `man ssh-keygen`), and its dates are compared with today's.
-
-This imports none of the working tree's code, and runs nothing that a receipt names. It runs git, and ssh-keygen for a
-signed receipt. With --policy-from it may import the base revision's declarations.
+A check counts if it ended as pass, known or n/a, and its controls were caught. Gate 3 applies to every kernel, so there
+n/a does not count. A check that is unproven or not run blocks, unless a waiver excuses it or another receipt has what
+was not run. If no run collected a file, waive each of its kernels, or `FILE::*` if a loop or a helper declares them.
 
 The policy is the table [tool.kernelgate.policy]. Its `backends` and `chips` say where the gates must run, `gates` asks
 for fewer than five, and `require` adds words as --require does. `paths` and `exclude` choose the declaring files,
 `external` allows sources outside the repository, and `signers` names a file as --signers does. Each of its `waivers`
 has a `kernel` and a `reason`, and perhaps `gate`, `backend`, `chip`, `variant`, `outcome` and `until`.
+
+--require takes backends, chips and gates (4, gate4 or sums), and adds to what the policy asks:
+
+- Words that are joined by colons are one requirement, and all other words together are another.
+- A requirement that names no gate asks for all five.
+- A kernel that is declared for none of the named backends still needs all the gates for each of its sources.
+- In a project with no policy, a kernel that has a named backend or chip needs no run of its other sources.
+- Naming a backend or chip for which no kernel is declared fails.
+
+Use --no-policy for a partial run, or for a lone receipt of identity, dumps or fabric in a project that has a policy. A
+missing shard fails even then.
+
+The file of --signers is OpenSSH's (see ALLOWED SIGNERS in `man ssh-keygen`), and its dates are compared with today's.
+
+A receipt may have other spacing or key order, CRLF, a BOM, UTF-16, or a Markdown fence or quote. It cannot be read if
+it is cut short, of a newer version, larger than 256 MiB or nested more than 32 deep, has a key twice, or does not fit
+the schema.
+
+This imports none of the working tree's code, and runs nothing that a receipt names. It runs git, and ssh-keygen for a
+signed receipt. With --policy-from it may import the base revision's declarations.
 """
 
 import argparse
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from kernelgate._cli.receipt_io import print_lines, read_receipt
+from kernelgate._cli.output import print_error, print_lines
+from kernelgate._cli.receipt_io import read_receipt
 from kernelgate._collector import collector_paused
 from kernelgate._project.policy import Policy, policy_at, policy_in_tree, read_signers
-from kernelgate._project.requirements import Requirement, on_named_targets, requirements_in, say_gates
+from kernelgate._project.requirements import Requirement, list_gates, on_named_targets, requirements_in
 from kernelgate._project.settings import InputError, Project, find_project
 from kernelgate._project.waivers import Waivers
+from kernelgate._verify.acceptance import Weakenings
 from kernelgate._verify.coverage import Coverage, Target
 from kernelgate._verify.evidence import Evidence
 from kernelgate._verify.freshness import check_freshness
@@ -53,7 +58,7 @@ from kernelgate._verify.problems import Problem, Question
 from kernelgate._verify.receipt import Receipt
 from kernelgate._verify.report import VerifyReport
 from kernelgate._verify.shards import check_shards
-from kernelgate._verify.weakenings import Weakenings, weakened_contracts
+from kernelgate._verify.weakenings import weakened_contracts
 from kernelgate.receipts._compare.changes import Change, regression
 
 
@@ -196,7 +201,7 @@ def _read(paths: Sequence[Path], trusted: set[Path], here: Path) -> Iterator[Rec
         try:
             statement, envelope = read_receipt(path)
         except InputError as error:
-            print(f"kernelgate: {error}", file=sys.stderr)
+            print_error(error)
             continue
         receipt = Receipt(str(path), statement, envelope, is_trusted=path.resolve() in trusted)
         receipt.locate(here)
@@ -244,7 +249,7 @@ def _check_coverage(
     coverage.problems += redefined
     parts = list(map(str, requirements))
     if policy.main and not policy.main.targets:
-        parts[0] = f"{say_gates(policy.main.gates)} of each source"
+        parts[0] = f"{list_gates(policy.main.gates)} of each source"
     if policy.paths != (".",):
         parts.append(f"in {', '.join(policy.paths)}")
     if policy.exclude:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-from typing import Any
 
 from kernelgate._collectives import gates, repeat
 from kernelgate._collectives.context import CollectiveContext
@@ -23,7 +22,7 @@ _GATES = {"gate1": gates.nonfinite, "gate2": repeat.run, "gate3": gates.shapes, 
 
 
 class CollectiveChecker:
-    """The runner of collectives' checks, in a worker."""
+    """Runs the checks of collectives, in a worker."""
 
     def __init__(self, settings: Settings, heartbeat: Heartbeat) -> None:
         self._settings = settings
@@ -54,9 +53,9 @@ class CollectiveChecker:
             result = GateResult(Outcome.NOT_RUN, f"out of memory: {error}", earlier)
         except UnavailableError as error:
             return CheckReply(GateResult(Outcome.NOT_RUN, str(error)))
-        seen: dict[str, Any] = context.facts if context else {}
-        facts = seen.get("facts", {}) | {"transports": sorted(context.stated if context else ())}
-        reply = CheckReply(result, images=seen.get("images", {}), libraries=seen.get("libraries", {}), facts=facts)
+        latest = context.latest if context else Reply()
+        facts = latest.facts | {"transports": sorted(context.stated if context else ())}
+        reply = CheckReply(result, images=latest.images, libraries=latest.libraries, facts=facts)
         for found in context.dependencies.values() if context else ():
             # Another host's checkout may lie elsewhere, and this host's rank names the files as we do.
             if all(map(os.path.isfile, found.files)):

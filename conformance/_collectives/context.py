@@ -56,8 +56,8 @@ class CollectiveContext:
     #: The transports that the ranks have stated.
     stated: set[str] = field(default_factory=set)
     calls: int = 0
-    #: Rank 0's latest environment, images and libraries, for the receipt.
-    facts: dict[str, dict[str, object]] = field(default_factory=dict)
+    #: Rank 0's latest reply, which has the environment for the receipt.
+    latest: Reply = field(default_factory=Reply)
     #: What each rank has depended on.
     dependencies: dict[int, Dependencies] = field(default_factory=dict)
 
@@ -92,7 +92,7 @@ class CollectiveContext:
             by_rank = [[self._part_of(call, rank) for call in batch] for rank in range(self.group.world)]
             replied = self.group.run(by_rank, steps, self.timeout)
             self.calls += len(batch)
-            self.facts = replied[-1][0].facts
+            self.latest = replied[-1][0]
             for rank, reply in enumerate(replied[-1]):
                 self.dependencies.setdefault(rank, Dependencies()).add(reply.dependencies or Dependencies())
             for call, step, replies in zip(batch, steps, replied, strict=True):

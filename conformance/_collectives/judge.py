@@ -60,11 +60,11 @@ class Judge:
                 # Where NaN is right, the NaN that was there before the call is not.
                 wrong |= is_poison & np.isnan(elements.values(got))
             if wrong.any():
-                # A zero's sign comes last, so that knowing of it hides nothing else.
-                grave = wrong & ~elements.has_other_zero(terms, got) if elements.format.is_float else wrong
-                at = int(np.argmax(grave if grave.any() else wrong))
+                # A zero's sign is reported last, so that a known `zero-sign` hides no other error.
+                not_by_sign = wrong & ~elements.has_other_zero(terms, got) if elements.format.is_float else wrong
+                at = int(np.argmax(not_by_sign if not_by_sign.any() else wrong))
                 unwritten = Finding("unwritten", "y is not written everywhere", "y")
-                finding = unwritten if is_poison[at] else self._cause(payload, source, got, grave)
+                finding = unwritten if is_poison[at] else self._cause(payload, source, got, not_by_sign)
                 right = elements.show_right(terms[:, at])
                 lines = [f"{opening}{start + at}] is {elements.show(got[at])}; it must be {right}"]
                 if self._op.reduction:

@@ -57,8 +57,13 @@ class Reply:
     refusal: str | None = None
     #: A reason code and its message.
     fault: tuple[str, str] | None = None
-    #: For the receipt.
+    #: On joining: the hashes of the kernel's files, and each file that is not as on the first host.
+    sources: list[str] = field(default_factory=list)
+    differences: list[str] = field(default_factory=list)
+    #: After the last call of a batch, for the receipt.
     facts: dict[str, Any] = field(default_factory=dict)
+    images: dict[str, str] = field(default_factory=dict)
+    libraries: dict[str, str] = field(default_factory=dict)
     dependencies: Dependencies | None = None
 
 

@@ -47,8 +47,7 @@ def serve(
     if config.fault is not None:
         declared = declared.planted(next(fault for fault in declared.controls if fault.name == config.fault))
     rank = _Rank(declared, config, store_file)
-    differences = list(_differences(config.files, folder))
-    connection.send(Reply(facts={"sources": pinned_digests(declared), "differences": differences}))
+    connection.send(Reply(sources=pinned_digests(declared), differences=list(_differences(config.files, folder))))
     connection.send(rank.attempt(rank.set_up))
     while True:
         calls = connection.recv()
@@ -56,7 +55,7 @@ def serve(
             reply = rank.attempt(rank.run, call)
             if number == len(calls):
                 found = observer.dependencies(declared) if observer and config.fault is None else None
-                reply = replace(reply, facts=rank.facts(), dependencies=found)
+                reply = replace(rank.with_environment(reply), dependencies=found)
             connection.send(reply)
 
 
@@ -79,7 +78,7 @@ class _Rank:
         variant = declared.variant_values[config.variant]
         self._world = variant["world"]
         self._stated: list[str] = []
-        self._holds = False
+        self._keeps_output = False
         self._from_setup: tuple[str, ...] = ()
         if config.prefix is None:
             distributed.keep_to_this_host(config.rank, shares_a_gpu=config.shares_a_gpu)
@@ -90,7 +89,7 @@ class _Rank:
         device = distributed.open_device(config.backend, local_rank if config.device is None else config.device)
         distributed.join(device, store, config.rank, self._world)
         names = {**variant, "rank": config.rank, "refuse": config.refuse, "uses": self._uses}
-        self.harness = TorchHarness(declared, names, device, Heartbeat())
+        self._harness = TorchHarness(declared, names, device, Heartbeat())
 
     def attempt(self, step: Callable[..., Reply], *arguments: Call) -> Reply:
         """Run the set-up or a call, and turn a refusal or a failure into a reply."""
@@ -106,27 +105,28 @@ class _Rank:
         return replace(reply, transports=tuple(sorted(set(self._stated))) or self._from_setup)
 
     def set_up(self) -> Reply:
-        self.harness.set_up()
-        self.harness.device.synchronize()
+        self._harness.set_up()
+        self._harness.device.synchronize()
         # A set-up may try one transport and end on another.
         self._from_setup, self._stated = tuple(self._stated[-1:]), []
         return Reply()
 
     def run(self, call: Call) -> Reply:
         shape = {"n": call.n, "world": self._world, "peer": call.peer}
-        x = self.harness.kernel.op.inputs["x"]
+        x = self._harness.kernel.op.inputs["x"]
         rows = np.tile(call.bits, -(-call.n // call.bits.shape[1]))[:, : call.n]
         inputs = {"x": np.ascontiguousarray(rows).view(x.format.dtype).reshape(x.extents(shape))}
         # Every other call's result is held through the next.
-        self._holds = not self._holds
+        self._keeps_output = not self._keeps_output
         with _slowed(call.pauses) if call.pauses else contextlib.nullcontext():
-            result = self.harness.run(inputs, shape, Conditions(call.poison, holds_returned=self._holds))
-        if not self._holds and self.harness.take_overwritten():
+            result = self._harness.run(inputs, shape, Conditions(call.poison, holds_returned=self._keeps_output))
+        if not self._keeps_output and self._harness.take_overwritten():
             raise KernelFaultError("output-reused", "a later call overwrites the y that an earlier call returned")
         return Reply(bits_of(result.outputs["y"]), result.poison_words.get("y"))
 
-    def facts(self) -> dict[str, Any]:
-        return {"facts": self.harness.facts(), "images": self.harness.images(), "libraries": self.harness.libraries()}
+    def with_environment(self, reply: Reply) -> Reply:
+        harness = self._harness
+        return replace(reply, facts=harness.facts(), images=harness.images(), libraries=harness.libraries())
 
     def _uses(self, transport: str) -> None:
         self._stated.append(str(transport))

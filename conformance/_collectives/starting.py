@@ -45,7 +45,7 @@ class CheckTarget(NamedTuple):
 
 
 class RankStarter:
-    """The starter of every check's ranks. They share one fork server."""
+    """Starts the ranks of every check, through one fork server."""
 
     def __init__(self, settings: Settings, heartbeat: Heartbeat) -> None:
         self._settings = settings
@@ -61,10 +61,9 @@ class RankStarter:
         (joined,) = group.gather(["while starting"], self._settings.compile_timeout)
         pinned = pinned_digests(target.declared)
         for rank, reply in enumerate(joined):
-            differences = reply.facts["differences"]
-            if differences or reply.facts["sources"] != pinned:
+            if reply.differences or reply.sources != pinned:
                 group.close()
-                raise UnavailableError(f"rank {rank} has {differences[0] if differences else _OTHER_SOURCES}")
+                raise UnavailableError(f"rank {rank} has {next(iter(reply.differences), _OTHER_SOURCES)}")
         reasons = [fault.reason for fault in target.declared.controls if fault.name == target.fault]
         is_our_hang = refusing is not None and reasons == ["hang"] and target.is_our_control
         (replies,) = group.gather(["in set-up"], _CONTROL_TIMEOUT if is_our_hang else self._settings.timeout)

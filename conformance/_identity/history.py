@@ -124,7 +124,7 @@ def _add_sources(run: Run, head: Revision, selected: set[ImageKey], mount: Path)
             for path, digest in head.files(tree.jobs[image, chip]).items()
             if path.is_relative_to(root) and path.relative_to(mount).as_posix() in tree.files
         }
-        run.pins |= {name: ("source", digest) for name, digest in sources.items()}
+        run.sources |= sources
         run.files[image] = sorted({*run.files.get(image, ()), *sources})
 
 

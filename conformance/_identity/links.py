@@ -65,8 +65,8 @@ def _why_no_link(old: _Version, new: _Version) -> str | None:
     files = [*old.files.values(), *new.files.values()]
     if None in files:
         return "a macro or an option hides some of its headers, so a receipt cannot pin them"
-    if loose := _loose_changes(old.kernel, new.kernel, files):
-        name = relative_name(loose[0], new.revision.tree.declared.root)
+    if others := _changes_beyond_code(old.kernel, new.kernel, files):
+        name = relative_name(others[0], new.revision.tree.declared.root)
         return f"{name} changed, and is more than a compiler's input"
     if any(old.parameter_types.get(key) != new.parameter_types.get(key) for key in _job_keys(new.kernel)):
         return "the types of its parameters changed, so its launcher passes other bytes"
@@ -96,7 +96,9 @@ def _dependencies(kernel: DescribedKernel, revision: Revision, wanted: str = "so
     return {relative_name(Path(path), root): pin.digest for path, pin in inside.items() if pin.kind == wanted}
 
 
-def _loose_changes(old: DescribedKernel, new: DescribedKernel, backends: list[dict[Path, str] | None]) -> list[Path]:
+def _changes_beyond_code(
+    old: DescribedKernel, new: DescribedKernel, backends: list[dict[Path, str] | None]
+) -> list[Path]:
     """List the changed files that equal code says nothing of: those in `covers`, and those no compiler reads."""
     compiled = {str(path) for files in backends for path in files or ()} - {*old.covers, *new.covers}
     changed = (path for path in old.pins | new.pins if old.pins.get(path) != new.pins.get(path))

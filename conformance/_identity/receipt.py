@@ -23,7 +23,7 @@ _DIFFERENCES = [status for status in STATUSES if status != "equal"]
 
 def identity_receipt(run: Run, started: float) -> Statement:
     """Return a run's receipt. Each image is a kernel in it, and each chip a variant."""
-    subjects = [subject(name, digest, kind) for name, (kind, digest) in sorted(run.pins.items())]
+    subjects = [subject(name, digest, "source") for name, digest in sorted(run.sources.items())]
     for label, side in (("base", run.base), ("head", run.head)):
         subjects += [subject(f"{label} {name}", digest, "image") for name, digest in sorted(side.images.items())]
     images = dict.fromkeys(each.image for each in run.comparisons)

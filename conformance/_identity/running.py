@@ -30,8 +30,8 @@ class Run:
     problems: list[tuple[str, str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     links: list[Json] = field(default_factory=list)
-    #: The kind and the SHA-256 of each of HEAD's files that was built, and their names by image.
-    pins: dict[str, tuple[str, str]] = field(default_factory=dict)
+    #: The SHA-256 of each of HEAD's files that was built, and their names by image.
+    sources: dict[str, str] = field(default_factory=dict)
     files: dict[str, list[str]] = field(default_factory=dict)
     compilers: list[str] = field(default_factory=list)
 

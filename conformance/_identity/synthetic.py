@@ -6,7 +6,7 @@ import struct
 from kernelgate._identity.code.digests import CodeSample
 from kernelgate.runners._images import cubin, hsaco, zebin
 
-_NAME, _SIZE = "specimen", 0x10100
+_NAME, _SIZE = "synthetic", 0x10100
 _HEADER_BYTES = 64
 # The machine, the ABI's version and the flags: sm_90, gfx1100, and a zebin.
 _TARGETS = {"cuda": (cubin.MACHINE, 8, 0x5A04), "hip": (hsaco.MACHINE, 3, 0x41), "xpu": (zebin.MACHINE, 0, 0)}

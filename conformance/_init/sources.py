@@ -14,7 +14,7 @@ from pathlib import Path
 from tree_sitter import Node
 
 from kernelgate._init.functions import TENSOR, Contents, Function
-from kernelgate._project.settings import InputError
+from kernelgate._project.settings import read_input
 from kernelgate.runners._compilers.tools import find_tool, run_tool
 from kernelgate.runners._errors import UnavailableError
 from kernelgate.runners._sources.files import decode_text
@@ -38,11 +38,8 @@ _KEYWORDS = frozenset(("if", "for", "while", "switch", "catch", "constexpr"))
 
 def read_source(path: Path) -> Contents:
     """Read a source's kernels and host functions. Raises `InputError` if it is too large to be one."""
-    with path.open("rb") as file:
-        data = file.read(_MOST_BYTES + 1)
-    if len(data) > _MOST_BYTES:
-        raise InputError(f"{path}: it is larger than {_MOST_BYTES >> 20} MiB")
-    text, backend = "\n".join(uncommented_lines(decode_text(data))), BACKENDS[path.suffix]
+    backend = BACKENDS[path.suffix]
+    text = "\n".join(uncommented_lines(decode_text(read_input(path, _MOST_BYTES))))
     found = list(_functions(_expanded(text), backend))
     # As written, a function that a macro names or makes has the macro's name.
     macros = dict(_MACRO.findall(text))

@@ -66,7 +66,7 @@ def write_settings(contents: Contents, project: Project) -> list[str]:
         return [f"added [tool.kernelgate] to {name}"]
     return [
         f"kept {name}, which cannot be added to safely; give it these settings:",
-        textwrap.indent(text, "  ").rstrip(),
+        *textwrap.indent(text, "  ").splitlines(),
     ]
 
 

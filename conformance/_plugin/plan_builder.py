@@ -9,9 +9,9 @@ from kernelgate._declare.declared import Declared
 from kernelgate._declare.kernel import Kernel
 from kernelgate._plugin.items import CheckItem, ControlItem, Executor
 from kernelgate._provenance import contracts
+from kernelgate._provenance.contracts import describe_valid
 from kernelgate._provenance.records import PinnedContract, Tree
 from kernelgate._provenance.redact import Redactor, host_fingerprint
-from kernelgate._provenance.valid_records import describe_valid
 from kernelgate._run.plan import Plan
 from kernelgate.receipts._format.predicate import DeviceRecord, RunProblem, Shard, UnusedBackend
 from kernelgate.runners._registry import BACKENDS, OFFLINE

@@ -18,6 +18,7 @@ from packaging.version import InvalidVersion, Version
 
 from kernelgate._project.git import top_of
 from kernelgate._project.settings import FILE
+from kernelgate.receipts._text import decode_text
 
 _LOCKS = ("uv.lock", "poetry.lock", "pdm.lock", "pylock.toml", "Pipfile.lock")
 #: Each of these must allow a version.
@@ -174,8 +175,7 @@ def _one_of(line: str) -> str:
 def _requirements_file(file: Path, seen: set[Path]) -> Iterator[str]:
     """Yield the requirements of a file for pip, and of those that it includes."""
     seen.add(file.resolve())
-    data = file.read_bytes()
-    for line in data.decode(json.detect_encoding(data)).replace("\r", "").replace("\\\n", " ").splitlines():
+    for line in decode_text(file.read_bytes()).replace("\r", "").replace("\\\n", " ").splitlines():
         line = re.sub(r"(^|\s)#.*|\s--hash.*", "", line).strip()
         if included := _INCLUDED.match(line):
             if (other := (file.parent / included[1]).resolve()) not in seen and other.is_file():

@@ -13,7 +13,7 @@ from typing import Any
 from kernelgate._catalog import GATES
 from kernelgate._project.git import commit_of, git_top, read_at
 from kernelgate._project.requirements import Requirement, backend_name, gate_marker, on_named_targets, requirements_in
-from kernelgate._project.settings import FILE, MAX_BYTES, InputError, find_project, parse_settings
+from kernelgate._project.settings import FILE, InputError, checked_table, find_project, parse_settings, read_input
 from kernelgate.receipts._format.digest import Json, sha256_of
 from kernelgate.receipts._format.outcomes import INCONCLUSIVE
 from kernelgate.receipts._format.predicate import PolicyRecord
@@ -93,7 +93,7 @@ def policy_in_tree(start: Path) -> Policy | None:
     if "policy" not in project.settings:
         return None
     policy = _parse(project.settings, os.path.relpath(project.name), project.root)
-    return _with_signers(policy, _read_small)
+    return _with_signers(policy, _read_if_there)
 
 
 def policy_at(revision: str, start: Path) -> Policy | None:
@@ -133,20 +133,11 @@ def _signers_text(data: bytes | None, name: str) -> str:
 
 def read_signers(path: Path) -> str:
     """Return the text of an allowed-signers file, or raise `InputError`."""
-    return _signers_text(_read_small(path), str(path))
+    return _signers_text(_read_if_there(path), str(path))
 
 
-def _read_small(path: Path) -> bytes | None:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except FileNotFoundError:
-        return None
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path}: {getattr(error, 'strerror', error)}") from None
-    if len(data) > MAX_BYTES:
-        raise InputError(f"{path}: it is larger than {MAX_BYTES >> 20} MiB")
-    return data
+def _read_if_there(path: Path) -> bytes | None:
+    return read_input(path) if os.path.exists(path) else None
 
 
 def _with_signers(policy: Policy, read: Callable[[Path], bytes | None]) -> Policy:
@@ -164,7 +155,7 @@ def _parse(settings: Json, name: str, root: Path) -> Policy:
     version = table.get("version", VERSION) if isinstance(table, dict) else VERSION
     if type(version) is not int or version != VERSION:
         raise InputError(f"{origin} has version {version!r}, and this release reads {VERSION}")
-    _check_keys(table, _KEYS, origin)
+    checked_table(table, _KEYS, origin)
     for key in ("paths", "backends", "gates"):
         if table.get(key) == []:
             raise InputError(f"{origin}.{key} is empty; name some, or leave it out")
@@ -192,7 +183,7 @@ def _parse(settings: Json, name: str, root: Path) -> Policy:
 
 
 def _waiver(table: Any, origin: str) -> Waiver:
-    _check_keys(table, _WAIVER_KEYS, origin)
+    checked_table(table, _WAIVER_KEYS, origin)
     optional_texts = [key for key in ("chip", "variant") if key in table]
     for key in ("kernel", "reason", *optional_texts):
         if not isinstance(table.get(key), str) or not table[key].strip():
@@ -212,14 +203,6 @@ def _date(value: object, origin: str) -> datetime.date:
         if isinstance(value, str | datetime.date):
             return datetime.date.fromisoformat(str(value))
     raise InputError(f"{origin}: until must be a date, such as 2030-01-31, not {value}")
-
-
-def _check_keys(table: Any, keys: tuple[str, ...], origin: str) -> None:
-    if not isinstance(table, dict):
-        raise InputError(f"{origin} must be a table")
-    for key in table:
-        if key not in keys:
-            raise InputError(f"{origin} has no key {key!r}; it has {', '.join(keys)}")
 
 
 def _list(table: Json, key: str, origin: str) -> list[Any]:

@@ -5,12 +5,24 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernelgate._project.git import run_git
+from kernelgate._project.git import environment_outside_hooks, run_git
 from kernelgate._project.settings import InputError
 
 # A copy must have every file, and making it must not run the user's hooks or write into their repository.
 _CONFIG = ("core.hooksPath=/dev/null", "core.fsmonitor=false", "core.splitIndex=false", "core.sparseCheckout=false")
 _SUBMODULE_MODE = "160000"
+
+
+def revision_environment(*folders: Path) -> dict[str, str]:
+    """Return the environment in which to run the code of a revision that was copied to `folders`.
+
+    Python finds its packages before an editable install of the working tree's, and pytest gets none of our options.
+    """
+    variables = {name: value for name, value in environment_outside_hooks().items() if not name.startswith("PYTEST_")}
+    search = [str(path) for folder in folders for path in (folder, folder / "src")]
+    if variables.get("PYTHONPATH"):
+        search.append(variables["PYTHONPATH"])
+    return variables | {"PYTHONPATH": os.pathsep.join(search), "PYTHONDONTWRITEBYTECODE": "1"}
 
 
 @dataclass(frozen=True)

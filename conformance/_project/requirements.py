@@ -21,14 +21,14 @@ class Requirement:
         return (*self.backends, *self.chips)
 
     def __str__(self) -> str:
-        return f"{say_gates(self.gates)} on {', '.join(self.targets) or 'one backend of each kernel'}"
+        return f"{list_gates(self.gates)} on {', '.join(self.targets) or 'one backend of each kernel'}"
 
 
 def on_named_targets(main: Requirement, others: Iterable[Requirement]) -> Requirement:
-    """Give a requirement with no targets those on which the others ask for all its gates."""
-    naming = [each for each in others if set(each.gates) >= set(main.gates)]
+    """If `main` names no backend or chip, give it those of each other requirement that has all its gates."""
     if main.targets:
         return main
+    naming = [each for each in others if set(each.gates) >= set(main.gates)]
     backends = tuple(dict.fromkeys(name for each in naming for name in each.backends))
     return Requirement(main.gates, backends, tuple(dict.fromkeys(name for each in naming for name in each.chips)))
 
@@ -69,7 +69,7 @@ def backend_name(backend: object, origin: str) -> str:
     return str(backend)
 
 
-def say_gates(gates: Iterable[str]) -> str:
+def list_gates(gates: Iterable[str]) -> str:
     """List gates for a message."""
     distinct = sorted(set(gates))
     return "all five gates" if distinct == list(GATES) else ", ".join(distinct)

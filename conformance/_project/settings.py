@@ -2,7 +2,7 @@
 
 import difflib
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 from kernelgate.receipts._text import decode_text
 
 FILE = "pyproject.toml"
-MAX_BYTES = 4 << 20
+_MOST_BYTES = 4 << 20
 # The module that uses a key checks its value.
 _KEYS = ("chips", "chip", "unlaunched", "compile_commands", "policy", "identity")
 _TABLE_DEPTH = 4
@@ -34,14 +34,8 @@ def find_project(start: Path) -> Project:
     start = start.resolve()
     for folder in (start, *start.parents):
         path = folder / FILE
-        if path.is_file():
-            try:
-                with path.open("rb") as file:
-                    settings = parse_settings(file.read(MAX_BYTES + 1), str(path))
-            except OSError as error:
-                raise InputError(f"{path}: {error.strerror}") from None
-            if settings:
-                return Project(folder, str(path), settings)
+        if path.is_file() and (settings := parse_settings(read_input(path), str(path))):
+            return Project(folder, str(path), settings)
         if (folder / ".git").exists():
             break
     return Project(start, FILE, {})
@@ -49,8 +43,7 @@ def find_project(start: Path) -> Project:
 
 def parse_settings(data: bytes, name: str) -> dict[str, Any]:
     """Return our table from the bytes of a pyproject.toml, or an empty one."""
-    if len(data) > MAX_BYTES:
-        raise InputError(f"{name}: it is larger than {MAX_BYTES >> 20} MiB")
+    _check_size(data, _MOST_BYTES, name)
     try:
         document = tomllib.loads(decode_text(data))
     except (ValueError, RecursionError) as error:
@@ -59,12 +52,33 @@ def parse_settings(data: bytes, name: str) -> dict[str, Any]:
         raise InputError(f"{name}: [{mistyped}] is not read; write [tool.kernelgate]")
     tools = document.get("tool", {})
     settings = tools.get("kernelgate", {}) if isinstance(tools, dict) else {}
-    if not isinstance(settings, dict):
-        raise InputError(f"{name}: tool.kernelgate must be a table")
-    for key in settings:
-        if key not in _KEYS:
-            raise InputError(f"{name}: tool.kernelgate has no key {key!r}; it has {', '.join(_KEYS)}")
-    return settings
+    return checked_table(settings, _KEYS, f"{name}: tool.kernelgate")
+
+
+def checked_table(table: object, keys: Collection[str], where: str) -> dict[str, Any]:
+    """Return a table that has only these keys, or raise `InputError`."""
+    if not isinstance(table, dict):
+        raise InputError(f"{where} must be a table")
+    for key in table:
+        if key not in keys:
+            raise InputError(f"{where} has no key {key!r}; it has {', '.join(keys)}")
+    return table
+
+
+def read_input(path: Path, most_bytes: int = _MOST_BYTES) -> bytes:
+    """Read a user's file, or raise `InputError`. The limit also ends the read of an endless one, such as a device."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(most_bytes + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    _check_size(data, most_bytes, str(path))
+    return data
+
+
+def _check_size(data: bytes, most_bytes: int, name: str) -> None:
+    if len(data) > most_bytes:
+        raise InputError(f"{name}: it is larger than {most_bytes >> 20} MiB")
 
 
 def _mistyped_tables(parent: dict[str, Any], above: tuple[str, ...]) -> Iterator[str]:

@@ -2,8 +2,8 @@
 
 `--kg-changed=REV` compares the working tree with the merge base of REV and `HEAD`, so what REV gained since you
 branched does not count. A shallow clone with no merge base compares with REV itself. Committed, staged, unstaged and
-untracked files all count. Your other tests run as usual. On the branch that REV names, nothing that is committed is a
-change, so after a merge name the commit before it.
+untracked files all count. Your other tests run as usual. On the branch that REV names, only uncommitted edits are
+changes, so after a merge give the commit before it.
 
 A kernel runs in these cases:
 
@@ -21,9 +21,8 @@ A kernel runs in these cases:
 This is decided from the code's text, before anything runs. It misses a new compiler, and a file that a package reads
 under a name which the project's code never spells. `verify` still finds the older receipt stale for that file.
 
-If no kernel is affected, pytest says so and exits 0. That receipt is incomplete and no evidence: `verify` refuses it,
-except with `--require` or a policy, where other receipts must then cover every kernel. An unknown REV, or a folder that
-is in no repository, is a usage error.
+If no kernel is affected, pytest says so and exits 0. `verify` refuses that empty receipt, unless a policy or
+`--require` applies and other receipts cover every kernel. An unknown REV, or a folder outside git, is a usage error.
 """
 
 import ast
@@ -40,7 +39,8 @@ from kernelgate._project.git import changed_since, files_under, read_at, top_of
 from kernelgate._project.globs import matches_any
 from kernelgate._project.packages import names_versions
 from kernelgate._project.settings import FILE, InputError
-from kernelgate._provenance.imports import parse, reading_calls
+from kernelgate._provenance.file_calls import reading_calls
+from kernelgate._provenance.imports import parse
 from kernelgate._provenance.records import PinnedContract, Tree
 from kernelgate.receipts._format.contracts import Declaration
 from kernelgate.runners._compilers.objects import link_options

@@ -11,8 +11,10 @@ from typing import Any
 from msgspec import UNSET
 
 from kernelgate import references
+from kernelgate._catalog import CHIP_GATES
 from kernelgate._declare.kernel import Kernel
 from kernelgate._declare.options import InjectedFault, Known
+from kernelgate._declare.valid import ValidCode
 from kernelgate._project.compile_commands import flags_digest
 from kernelgate._provenance.records import Pin, PinnedContract
 from kernelgate.receipts._format.contracts import (
@@ -51,12 +53,12 @@ def describe(kernel_id: str, kernel: Kernel) -> PinnedContract:
         batch_invariant=kernel.batch_invariant,
         replaces=kernel.replaces.name if kernel.replaces else None,
         variants=[variant for variant in kernel.variant_values if variant],
-        known=known_records(kernel.known),
-        controls=control_records(kernel.controls),
+        known=_known_records(kernel.known),
+        controls=_control_records(kernel.controls),
         options={backend: list(build.all_options) for backend, build in kernel.builds.items()},
         compiled=[_compiled(backend, source, kernel) for backend, source in _sources(kernel) if source.is_text],
     )
-    return with_pins(contract, _files(kernel))
+    return _with_pins(contract, _files(kernel))
 
 
 def describe_call(kernel_id: str, kernel: Kernel, files: Iterable[Path | None]) -> PinnedContract:
@@ -73,17 +75,33 @@ def describe_call(kernel_id: str, kernel: Kernel, files: Iterable[Path | None]) 
     return PinnedContract(pinned.contract, kept)
 
 
-def with_pins(contract: Contract, files: Iterable[tuple[Path, str, str]]) -> PinnedContract:
+def describe_valid(code_id: str, code: ValidCode) -> PinnedContract:
+    """Return the contract of a `kg.valid`, with the files that it depends on."""
+    contract = Contract(
+        id=code_id,
+        name=code.name,
+        files=[],
+        gates=list(CHIP_GATES),
+        verifier=code.verifier.name,
+        known=_known_records(code.known),
+        controls=_control_records(code.controls),
+        options={code.backend: list(code.verifier.options)},
+    )
+    sources = [file for path in code.files.values() for file in _hashed(path, "source")]
+    return _with_pins(contract, [*_hashed(code.file, "declaration"), *sources])
+
+
+def _with_pins(contract: Contract, files: Iterable[tuple[Path, str, str]]) -> PinnedContract:
     """Pair a contract with one pin for each of its files, given by path, kind and hash."""
     pins = {path: Pin(str(path), kind, digest) for path, kind, digest in files}
     return PinnedContract(contract, list(pins.values()))
 
 
-def known_records(entries: Iterable[Known]) -> list[KnownRecord]:
+def _known_records(entries: Iterable[Known]) -> list[KnownRecord]:
     return [KnownRecord(gate=each.gate, reason=each.reason, note=each.note, backend=each.backend) for each in entries]
 
 
-def control_records(faults: Iterable[InjectedFault]) -> list[DeclaredControl]:
+def _control_records(faults: Iterable[InjectedFault]) -> list[DeclaredControl]:
     return [DeclaredControl(name=fault.name, gate=fault.gate, reason=fault.reason) for fault in faults]
 
 
@@ -138,11 +156,9 @@ def _files(kernel: Kernel) -> Iterator[tuple[Path, str, str]]:
     declarations = {kernel.file, kernel.op.file, *(_file_of(function) for function in functions if function)}
     for path in sorted(filter(None, declarations)):
         if not path.is_relative_to(_BUILT_IN_OPS):
-            with contextlib.suppress(OSError):
-                yield path, "declaration", sha256_of(path.read_bytes())
+            yield from _hashed(path, "declaration")
     covered = [Source(path, (), kernel.file.parent) for path in kernel.covers]
     for source in (*covered, *(source for _, source in _sources(kernel))):
-        # A file that cannot be read fails its checks, which say so.
         with contextlib.suppress(KernelFaultError):
             yield source.path, "source", sha256_of(source.data)
             yield from ((path, "source", sha256_of(data)) for path, data in source.headers.items())
@@ -151,6 +167,12 @@ def _files(kernel: Kernel) -> Iterator[tuple[Path, str, str]]:
             yield from ((path, "source", file_sha256(path)) for path in project_files(kernel.library))
     if kernel.replaces is not None:
         yield from _files(kernel.replaces)
+
+
+def _hashed(path: Path, kind: str) -> Iterator[tuple[Path, str, str]]:
+    # A file that cannot be read fails its checks, which say so.
+    with contextlib.suppress(OSError):
+        yield path, kind, sha256_of(path.read_bytes())
 
 
 def _sources(kernel: Kernel) -> Iterator[tuple[str, Source]]:

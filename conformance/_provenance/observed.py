@@ -1,9 +1,7 @@
-"""What the project's code depended on while checks ran: files, the sources of what it built, and packages.
+"""Record what the project's code used while checks ran: files, the sources of what it built, and packages.
 
-A module is imported once, and a table may be read once and kept. So all that a process has read counts for each kernel
-that it checks afterwards.
-
-A contract lists these files as `observed`.
+A contract lists these files as `observed`. A process may read a file once and keep it, so all that it has read counts
+for each kernel that it checks afterwards.
 
 - Importing, running, opening or loading a file pins it, even if git ignores it. So does trying to open one.
 - Loading a PyTorch extension, or running ninja, pins the sources and headers in ninja's log, even for a cached build.
@@ -14,14 +12,14 @@ A contract lists these files as `observed`.
 - Importing the project's own package after `pip install .` pins the modules in the tree that it was copied from. Its
   compiled modules need `covers=`.
 
-A file that the run wrote, and that git does not track, is not pinned. A later run that finds it ready pins what was
-read to make it, which the cache remembers, and is stale if a library is older than its sources. Any other ignored file
-must be there for `verify`: commit it, make it in that job too, or delete it and let the run make it. With `covers=`,
-those files stand for an ignored library.
+An untracked file that the run itself wrote is not pinned. Its inputs are, and the cache remembers them for a later run
+that finds the file ready. That run is stale if the file is a library whose sources have changed since. Any other
+ignored file must be there for `verify`: commit it, make it in that job too, or delete it and let the run make it. For
+an ignored library, the files in `covers=` are pinned in its place.
 
-Python does not report `exists()`, a failed import, or what native code opens. So those are read from the code, as are
-the files of `torch.jit.load`, `torch.from_file`, safetensors and h5py. Name in `covers=` any other file that native
-code opens, one whose name is computed, and what a prebuilt library's sources find through their own build's `-I`.
+Python does not report `exists()`, a failed import, or what native code opens. The first two are found in the code's
+text, as are the files of `torch.jit.load`, `torch.from_file`, safetensors and h5py. Name the rest in `covers=`: other
+files that native code opens, those with computed names, and a prebuilt library's headers that only its own `-I` finds.
 """
 
 import ast
@@ -43,7 +41,8 @@ from kernelgate._judge.request import Dependencies
 from kernelgate._project.git import belongs, files_under, ignored, tracked
 from kernelgate._project.globs import ANY_DEPTH, matching, split
 from kernelgate._provenance.child_builds import Command, compiler_inputs, is_ninjas_latest, ninja_inputs
-from kernelgate._provenance.imports import Imports, asked_after, named_imports, opened_unheard, parse
+from kernelgate._provenance.file_calls import opened_natively, tested_for_existence
+from kernelgate._provenance.imports import Imports, named_imports, parse
 from kernelgate._provenance.installed import called_versions, distribution_of, installed_from, loaded_modules
 from kernelgate._provenance.reads import STANDARD_LIBRARY, Reads
 from kernelgate.receipts._format.digest import sha256_of
@@ -71,7 +70,7 @@ class _Inputs(NamedTuple):
 
 
 class Observer:
-    """Turns what `reads` has heard into dependencies. The run began at the time `started`."""
+    """Turns what `reads` has recorded into dependencies. The run began at the time `started`."""
 
     def __init__(self, reads: Reads, started: float) -> None:
         self._reads = reads
@@ -100,7 +99,7 @@ class Observer:
         is_new = len(sys.modules) != self._module_count or self._reads.written != self._written
         if is_new or accesses or commands:
             with self._reads.paused():
-                unknown = self._take_in(accesses, commands, declared, is_covered)
+                unknown = self._record(accesses, commands, declared, is_covered)
             if not is_covered:
                 advice = "so its sources are not known; name them in covers="
                 self._unpinned.setdefault(declared, set()).update(f"{what}, {advice}" for what in unknown)
@@ -108,7 +107,7 @@ class Observer:
         found.add(self._found)
         return found
 
-    def _take_in(
+    def _record(
         self, accesses: dict[Path, bool], commands: dict[Command, bool], declared: Declared, is_covered: bool
     ) -> list[str]:
         """Record what is new, and describe each build whose sources could not be told.
@@ -122,7 +121,25 @@ class Observer:
         accesses = self._project_modules(modules) | accesses
         unknown = [what for command, is_direct in commands.items() for what in self._run(command, is_direct, accesses)]
         unknown += self._pin_installed_copies(modules)
-        products: list[Path] = []
+        unknown += self._follow(accesses, is_covered)
+        # A later run may read what this one only wrote.
+        written, self._written = self._reads.written - self._written, set(self._reads.written)
+        own = {path for path in written if self._is_wanted(path, False) and os.path.isfile(path)}
+        for path in own - tracked(self._top, own):
+            self._remember(path)
+        framework = {declared.framework} if isinstance(declared, Kernel) and declared.framework else set()
+        # Only a source that is built against PyTorch loads this module.
+        self._imported |= framework | ({"torch"} if "kernelgate.runners._drivers.torch.extension" in modules else set())
+        others = {name: file for name, file in modules.items() if file not in self._copies}
+        self._found.packages = called_versions(others, self._imported, self._installed_files - self._copies)
+        return unknown
+
+    def _follow(self, accesses: dict[Path, bool], is_covered: bool) -> list[str]:
+        """Pin the files that were read, and those that they lead to. For a file that a run made, pin its inputs.
+
+        Return a description of each library whose inputs are not known.
+        """
+        products, unknown = [], []
         while new := {path: is_direct for path, is_direct in accesses.items() if path not in self._seen}:
             # What is absent now may be there the next time.
             self._seen.update(filter(os.path.isfile, new))
@@ -151,16 +168,8 @@ class Observer:
                 elif older := [name for name, digest in earlier.compiled.items() if _digest(Path(name)) != digest]:
                     self._found.unpinned.add(f"{path.name} was built from an older {Path(older[0]).name}; delete it")
             self._note_searches([path for path in wanted if belongs(path, self._top) and not os.path.isfile(path)])
-        # A later run may read what this one only wrote.
-        written, self._written = self._reads.written - self._written, set(self._reads.written)
-        own = {path for path in written if self._is_wanted(path, False) and os.path.isfile(path)}
-        for path in (*products, *own - tracked(self._top, own)):
+        for path in products:
             self._remember(path)
-        framework = {declared.framework} if isinstance(declared, Kernel) and declared.framework else set()
-        # Only a source that is built against PyTorch loads this module.
-        self._imported |= framework | ({"torch"} if "kernelgate.runners._drivers.torch.extension" in modules else set())
-        others = {name: file for name, file in modules.items() if file not in self._copies}
-        self._found.packages = called_versions(others, self._imported, self._installed_files - self._copies)
         return unknown
 
     def _project_modules(self, modules: dict[str, str]) -> dict[Path, bool]:
@@ -251,8 +260,8 @@ class Observer:
             return []
         tree = parse(path)
         self._note_imports(tree)
-        sought = asked_after(path, tree) | self._imports.optional(path, tree)
-        named = [*filter(os.path.isfile, opened_unheard(path, tree)), *filterfalse(os.path.lexists, sought)]
+        sought = tested_for_existence(path, tree) | self._imports.optional(path, tree)
+        named = [*filter(os.path.isfile, opened_natively(path, tree)), *filterfalse(os.path.lexists, sought)]
         return [each for each in named if belongs(each, self._top)]
 
     def _note_searches(self, paths: list[Path]) -> None:
@@ -274,7 +283,7 @@ class Observer:
     def _inputs_of_product(self, path: Path) -> _Inputs | None:
         """Return what a file was made from if this run or an earlier one wrote it, and otherwise None."""
         with contextlib.suppress(OSError, ValueError, KernelFaultError):
-            if (body := load_entry(_ledger_entry(path))) is not None:
+            if (body := load_entry(_cache_entry(path))) is not None:
                 names, compiled = json.loads(body)
                 return _Inputs([Path(name) for name in names if os.path.isfile(name)], compiled)
             # A module may be new to git, and have been saved in an editor meanwhile.
@@ -286,7 +295,7 @@ class Observer:
     def _remember(self, product: Path) -> None:
         """Note that a run wrote a file, for a later run that finds it ready and so reads none of its inputs."""
         with contextlib.suppress(KernelFaultError):
-            entry, is_compiled = _ledger_entry(product), self._is_just_compiled(product)
+            entry, is_compiled = _cache_entry(product), self._is_just_compiled(product)
             if is_compiled or not entry.exists():
                 # The product itself stands in for sources that were generated, so that this is never empty.
                 sources = [product, *(path for path in self._compiled if str(path) in self._found.files)]
@@ -312,5 +321,5 @@ def _is_library(path: Path) -> bool:
     return bool(_LIBRARY.fullmatch(path.name))
 
 
-def _ledger_entry(path: Path) -> Path:
+def _cache_entry(path: Path) -> Path:
     return default_folder() / "written" / sha256_of(os.fsencode(path) + file_sha256(path).encode())

@@ -34,13 +34,13 @@ _MACHINERY = ("importlib", "_frozen_importlib", "_frozen_importlib_external", "_
 class Reads:
     """Records file accesses through an audit hook.
 
-    For each module's file, `paths` has what it opened or listed, and `loaded` has the Python files that it ran.
-    A glob pattern that it expanded is among the paths, and so is `FOLDER/**` for a folder that it walked.
-    Those two are by reader, for declarations. `take` gives every access, for what is seen only while checks run.
+    It keeps two records. That of declarations is by module: `paths` has what each opened or listed, and `loaded` has
+    the Python files that it ran. That of running checks is one queue of all accesses, which `take` empties.
+    A glob pattern counts as a path, and so does `FOLDER/**` for a folder that was walked.
     """
 
     def __init__(self, top: Path) -> None:
-        self._top = self.top = top
+        self.top = top
         #: The modules that pytest collected. Their declarations pin them, if they have kernels in the run.
         self.collected: set[Path] = set()
         self.written: set[Path] = set()
@@ -57,7 +57,7 @@ class Reads:
         """Record accesses while the block imports a file. `is_foreign` says that the file declares no kernels.
 
         Such a file may be the first to import a module that a declaration needs, so each module's top-level code is
-        still recorded. What the file reads by calling a shared function is not put down to that function's module.
+        still recorded. What it reads by calling a shared function does not count against that function's module.
         """
         outer = self._is_listening, self._is_foreign
         self._is_listening, self._is_foreign = True, is_foreign
@@ -87,12 +87,12 @@ class Reads:
         # An exception here would become that of the call being made.
         with contextlib.suppress(OSError, TypeError, ValueError, RuntimeError):
             caller = sys._getframe(1)
-            self._hear(event, arguments, caller)
+            self._queue(event, arguments, caller)
             if event not in _STATIC_EVENTS or (event == "open" and arguments[2] & os.O_ACCMODE != os.O_RDONLY):
                 return
             if event == "exec":
                 name = getattr(arguments[0], "co_filename", "")
-                if name.endswith(".py") and belongs(path := Path(name).resolve(), self._top):
+                if name.endswith(".py") and belongs(path := Path(name).resolve(), self.top):
                     self._note(self.loaded, path, self._reader(caller, ()))
             elif event in _WALKS:
                 folder, parts = split(Path(os.path.abspath(_pattern(event, *arguments))))
@@ -105,7 +105,7 @@ class Reads:
                 if not is_installed and (reader := self._reader(caller, ignored)):
                     self._note(self.paths, Path(os.fsdecode(arguments[0] or ".")).resolve(), reader)
 
-    def _hear(self, event: str, arguments: tuple[Any, ...], caller: FrameType) -> None:
+    def _queue(self, event: str, arguments: tuple[Any, ...], caller: FrameType) -> None:
         """Record an access for `take`, unless kernelgate, pytest or Python's search for a module made it."""
         if event in _STARTS:
             if (is_direct := _is_direct(caller, _LOADERS)) is not None:
@@ -133,7 +133,7 @@ class Reads:
             self._accesses[path] = is_direct or self._accesses.get(path, False)
 
     def _note(self, table: dict[Path, set[Path]], path: Path, reader: Path | None) -> None:
-        if reader and belongs(path, self._top):
+        if reader and belongs(path, self.top):
             table.setdefault(reader, set()).add(path)
 
     def _reader(self, frame: FrameType | None, ignored: tuple[str, ...]) -> Path | None:
@@ -144,7 +144,7 @@ class Reads:
                 return None
             name = frame.f_code.co_filename
             counts = package != "kernelgate" and (not self._is_foreign or frame.f_code.co_name == "<module>")
-            if counts and os.path.isabs(name) and belongs(file := Path(name).resolve(), self._top):
+            if counts and os.path.isabs(name) and belongs(file := Path(name).resolve(), self.top):
                 return file
             frame = frame.f_back
         return None

@@ -17,21 +17,6 @@ from kernelgate.receipts._format.statement import write
 _BACKEND = "host"
 
 
-def refuse_to_overwrite(receipt: Path | None, inputs: Sequence[Path]) -> None:
-    """Raise `InputError` if the receipt would replace another kind of file, as with `--receipt *.tpdump`."""
-    if receipt is None or not os.path.isfile(receipt):
-        return
-    if any(os.path.exists(path) and receipt.samefile(path) for path in inputs):
-        raise InputError(f"{receipt}: it is an input, and the receipt would replace it")
-    try:
-        with receipt.open("rb") as file:
-            start = file.read(64).lstrip()
-    except OSError as error:
-        raise InputError(f"{receipt}: {error.strerror}") from None
-    if receipt.suffix != ".json" and start and not start.startswith(b"{"):
-        raise InputError(f"{receipt}: it is not a receipt, and the receipt would replace it")
-
-
 def name_in_receipt(path: Path) -> str:
     return relative_name(Path(os.path.abspath(path)), Path.cwd())
 

@@ -1,23 +1,23 @@
-"""The contracts that a base revision declares, from its own receipts or by collecting a copy of it.
+"""Find the contracts that a base revision declares, from its committed receipts or by importing a copy of it.
 
-Every kernel is compared, whatever the change touched, so a run that a variable or an option has cut down does not
-count. If the base has committed receipts under the given names, and they are fresh there, its contracts are read from
-those. Otherwise `verify` imports the base's declarations, in a copy of that revision and in another process. That runs
-the base's Python and never the change's, and it needs the packages that the base imports. Files that git ignores, such
-as a built library, are borrowed from the working tree. Calls of `kg.check` come only from committed receipts that are
-fresh in the base.
+If the base has committed receipts under the given names, and they are fresh there, its contracts are read from those.
+Otherwise `verify` imports the base's declarations, from a copy of that revision and in another process. That runs the
+base's Python, never the change's, and needs the packages that the base imports. Files that git ignores, such as a built
+library, are borrowed from the working tree. Calls of `kg.check` are known only from committed receipts.
 
-It imports them with this job's environment variables, and again with only the system's, such as `PATH`. A receipt must
-keep both contracts. So let a variable only add to a contract, and declare the same on every machine, or commit the
-receipt of the one that differs. A declaration that cannot be imported without its variable is held to this job's value.
+Every kernel is compared, whatever the change touched, since a variable or an option can cut a run down too. For the
+same reason the base is imported twice: with this job's environment variables, and with only the system's, such as
+`PATH`. A receipt must keep both contracts. So let a variable only add to a contract, and either declare the same on
+every machine or commit the receipt of the one that differs. If a declaration cannot be imported without its variable,
+only this job's value counts.
 
-A contract that cannot be read counts as a weakening. It is only listed under `to review` if none of its files has
-changed, and none of them mentions the environment or the command line.
+A contract that cannot be read counts as a weakening. If none of its files has changed, and none mentions the
+environment or the command line, it is only listed under `to review`.
 
-Where the base's receipts do not say which shapes a launcher refused, `verify` calls the base's launcher at those that
-are refused now, with no device. One that consults its device or library, or is PyTorch's, may give no answer. It then
-counts as a weakening if the Python that leads up to a `kg.Refused` has changed, or reads the environment, or asks
-native code that has changed. A committed receipt spares such a kernel that doubt.
+A launcher that refuses more shapes is a weakening too. If the base's receipts do not say which it refused, `verify`
+calls the base's launcher, with no device, at the shapes that are refused now. A launcher that consults its device or
+library, or is PyTorch's, may give no answer. It then counts as a weakening if the Python that leads up to a
+`kg.Refused` has changed, reads the environment, or calls native code that has changed. Commit a receipt to avoid that.
 """
 
 import contextlib
@@ -35,10 +35,10 @@ from pathlib import Path
 from msgspec import UNSET, Struct
 from msgspec.structs import replace
 
-from kernelgate._project.git import environment_outside_hooks, ignored, run_git, top_of
-from kernelgate._project.repository import Repository
+from kernelgate._project.git import ignored, run_git, top_of
+from kernelgate._project.repository import Repository, revision_environment
 from kernelgate._verify.discovery import DeclaringFile, declaring_files
-from kernelgate._verify.receipt import Receipt
+from kernelgate._verify.receipt import Receipt, file_of
 from kernelgate._verify.tree import ProjectFiles
 from kernelgate.receipts._format.contracts import Contract
 from kernelgate.receipts._format.integrity import damage
@@ -85,8 +85,8 @@ class BaseContracts:
 
     #: Two machines may have declared a kernel differently, so there may be several of one id.
     contracts: list[Contract] = field(default_factory=list)
-    #: Those that are declared otherwise, or only, without this process's environment variables.
-    plain: list[Contract] = field(default_factory=list)
+    #: Those that are different, or are there at all, only without this process's environment variables.
+    in_clean_env: list[Contract] = field(default_factory=list)
     #: For each file or kernel whose contract could not be had, the cause.
     unknown: dict[str, str] = field(default_factory=dict)
     #: Each kernel's checks, where the base has receipts.
@@ -124,17 +124,17 @@ class BaseRevision:
         for version in {each.predicate.tool.version for each in self._receipts if each.gates_run}:
             own = [each for each in stored if each.predicate.tool.version == version]
             rest |= wanted.keys() - _in_receipts(own, self.root, wanted).keys()
-        collected, failures = self._collect(sorted(rest), is_plain=False)
-        plain, _ = self._collect(sorted(rest), is_plain=True)
+        collected, failures = self._collect(sorted(rest), clean_env=False)
+        clean, _ = self._collect(sorted(rest), clean_env=True)
         found = BaseContracts()
         for file in wanted:
-            if not any(file in each for each in (known, collected, plain)):
+            if not any(file in each for each in (known, collected, clean)):
                 found.unknown[file] = failures.get(file, "no receipt has it")
                 continue
-            imported = collected.get(file, plain.get(file, []))
+            imported = collected.get(file, clean.get(file, []))
             found.contracts += [*known.get(file, []), *imported]
-            found.plain += [each for each in plain.get(file, []) if each not in imported]
-            seen = {each.name for side in (known, collected, plain) for each in side.get(file, [])}
+            found.in_clean_env += [each for each in clean.get(file, []) if each not in imported]
+            seen = {each.name for side in (known, collected, clean) for each in side.get(file, [])}
             unseen = sorted(set(wanted[file].names) - seen)
             found.unknown |= {f"{file}::{name}": "it is not declared on this machine" for name in unseen}
         found.checks = checks_in(stored, self.root)
@@ -156,22 +156,22 @@ class BaseRevision:
 
     def as_declared_here(self, files: Collection[str]) -> list[Contract]:
         """Import some declaring files without this process's variables, whatever the commit's receipts say."""
-        collected, _ = self._collect(sorted(files), is_plain=True)
+        collected, _ = self._collect(sorted(files), clean_env=True)
         return [contract for contracts in collected.values() for contract in contracts]
 
     def taken(self, refusals: Mapping[str, Refusals]) -> dict[str, dict[str, bool]]:
         """Try shapes on each FILE::NAME's launcher. Return whether it takes each, leaving out what is not known."""
         found: dict[str, dict[str, bool]] = {}
-        for is_plain in (True, False):
+        for clean_env in (True, False):
             asked = {f"{self.root}/{key}": each for key, each in refusals.items() if each and key not in found}
-            files = sorted({os.path.relpath(key.rpartition("::")[0], self.root) for key in asked})
-            answer, _ = self._run(files, asked, is_plain=is_plain)
+            files = sorted({os.path.relpath(file_of(key), self.root) for key in asked})
+            answer, _ = self._run(files, asked, clean_env=clean_env)
             found |= {key.removeprefix(f"{self.root}/"): answer.taken[key] for key in asked if key in answer.taken}
         return found
 
-    def _collect(self, files: Sequence[str], *, is_plain: bool) -> tuple[dict[str, list[Contract]], dict[str, str]]:
+    def _collect(self, files: Sequence[str], *, clean_env: bool) -> tuple[dict[str, list[Contract]], dict[str, str]]:
         """Import declaring files. Return their contracts, and why some gave none."""
-        answer, cause = self._run(files, {}, is_plain=is_plain)
+        answer, cause = self._run(files, {}, clean_env=clean_env)
 
         def relative(path: str) -> str:
             # What is ignored leads back into the working tree.
@@ -186,10 +186,10 @@ class BaseRevision:
                 collected[file] = [_renamed(contract, f"{file}::{contract.name}", relative) for contract in found]
         return collected, failures
 
-    def _run(self, files: Sequence[str], refusals: dict[str, Refusals], *, is_plain: bool) -> tuple[Answer, str]:
-        """Import files in a pytest of their own, and return its answer and its last words.
+    def _run(self, files: Sequence[str], refusals: dict[str, Refusals], *, clean_env: bool) -> tuple[Answer, str]:
+        """Import files in a pytest of their own, and return its answer and the last line that it printed.
 
-        With `is_plain` it gets only the system's variables, since this job may share a switch with those that ran.
+        With `clean_env` it gets only the system's variables, since this job may share a switch with those that ran.
         """
         if not files:
             return Answer({}, {}), ""
@@ -203,13 +203,9 @@ class BaseRevision:
             built=self._built,
             refusals=refusals,
         )
-        variables = {
-            name: value
-            for name, value in environment_outside_hooks().items()
-            if (_SYSTEM_VARIABLE.fullmatch(name) if is_plain else not name.startswith("PYTEST_"))
-        }
-        search = [str(self.root), str(self.root / "src"), *filter(None, [variables.get("PYTHONPATH")])]
-        variables |= {"PYTHONPATH": os.pathsep.join(search), "PYTHONDONTWRITEBYTECODE": "1"}
+        variables = revision_environment(self.root)
+        if clean_env:
+            variables = {name: value for name, value in variables.items() if _SYSTEM_VARIABLE.fullmatch(name)}
         command, text = [sys.executable, "-P", "-m", _CHILD], json.dumps(to_json(request)).encode()
         try:
             done = subprocess.run(
@@ -223,7 +219,7 @@ class BaseRevision:
 
     @cached_property
     def _built(self) -> list[str]:
-        """Lend the copy what a build has made, and list those of the kernels' files that are such."""
+        """Link the files that git ignores into the copy, and list those that a kernel depends on."""
         _link_ignored(self._top, self._copy)
         paths = (
             each.path(name) for each in self._receipts for kernel in each.contracts.values() for name in kernel.files
@@ -236,7 +232,7 @@ def contracts_in(receipt: Receipt, root: Path) -> Iterator[Contract]:
     keys = _keys(receipt, root)
     for key, contract in receipt.contracts.items():
         if key in keys:
-            yield _renamed(contract, keys[key], lambda name: _relative(receipt, name, root))
+            yield _renamed(contract, keys[key], lambda name: receipt.relative_name(name, root))
 
 
 def checks_in(receipts: Sequence[Receipt], root: Path) -> dict[str, list[CheckRow]]:
@@ -250,17 +246,7 @@ def checks_in(receipts: Sequence[Receipt], root: Path) -> dict[str, list[CheckRo
 
 def _keys(receipt: Receipt, root: Path) -> dict[str, str]:
     """Return FILE::NAME for each kernel's id in a receipt, if its file still declares the same."""
-    return {
-        kernel.id: f"{_relative(receipt, declaration.file, root)}::{kernel.name}"
-        for declaration in receipt.declarations
-        if declaration.file in receipt.current_files
-        for kernel in declaration.kernels
-    }
-
-
-def _relative(receipt: Receipt, name: str, root: Path) -> str:
-    path = receipt.path(name)
-    return os.path.relpath(path, root) if path else f"/{name}"
+    return receipt.kernel_keys(root, [each for each in receipt.declarations if each.file in receipt.current_files])
 
 
 def _renamed(contract: Contract, key: str, rename: Callable[[str], str]) -> Contract:
@@ -303,9 +289,9 @@ def _in_receipts(
     contracts: dict[str, list[Contract]] = {}
     for receipt in receipts:
         for key in _keys(receipt, root).values():
-            declared.setdefault(key.rpartition("::")[0], set()).add(key)
+            declared.setdefault(file_of(key), set()).add(key)
         for contract in contracts_in(receipt, root):
-            contracts.setdefault(contract.id.rpartition("::")[0], []).append(contract)
+            contracts.setdefault(file_of(contract.id), []).append(contract)
     return {
         file: each
         for file, each in contracts.items()
@@ -314,7 +300,7 @@ def _in_receipts(
 
 
 def _link_ignored(top: Path, copy: Path) -> None:
-    """Lend the copy what a build has made, such as a library that a declaration names."""
+    """Link the working tree's ignored files into the copy, since a declaration may name a built library."""
     listing = run_git(top, "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory").stdout
     for name in (Path(os.fsdecode(name)) for name in listing.split(b"\0") if name):
         # Python would take the working tree's bytecode for the copy's.

@@ -7,12 +7,12 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from kernelgate._project.policy import Policy
-from kernelgate._project.requirements import Requirement, say_gates
+from kernelgate._project.requirements import Requirement, list_gates
 from kernelgate._project.waivers import Gap, Waivers
 from kernelgate._verify.declared import DeclaredKernels, SeenKernel
 from kernelgate._verify.evidence import Cell, Evidence, Result
 from kernelgate._verify.problems import Problem, Question
-from kernelgate._verify.receipt import kernel_name
+from kernelgate._verify.receipt import file_of, kernel_name
 from kernelgate._verify.remedies import run_missing
 from kernelgate.receipts._format.outcomes import ACCEPTED, INCONCLUSIVE, Outcome
 from kernelgate.receipts._format.rows import LIMITS_GATE
@@ -143,17 +143,15 @@ class Coverage:
                     self.counts.update(states.values())
                     if lacking := [gate for gate, state in states.items() if state is State.MISSING]:
                         lack = _Lack(tuple(sorted(lacking)), where, target.backend)
-                        missing.setdefault(lack, []).append((key.rpartition("::")[0], f"{title} {variant}".strip()))
+                        missing.setdefault(lack, []).append((file_of(key), f"{title} {variant}".strip()))
         for lack, kernels in missing.items():
             files, names = zip(*kernels, strict=True)
-            what = f"{say_gates(lack.gates)} on {lack.where}"
+            what = f"{list_gates(lack.gates)} on {lack.where}"
             count = f"{len(names)} kernels: " if len(names) > _FEW_KERNELS else ""
             remedy = run_missing(self._policy.root, files, lack.backend, lack.gates)
             self.problems.append(Problem(Question.ENOUGH, what, f"no run of {what} for {count}", names, remedy=remedy))
-        if (
-            any(len(group) < len(self._kernels[key].backends) for key in needs for group in needs[key].on_one_of)
-            and missing
-        ):
+        groups = ((group, self._kernels[key].backends) for key in needs for group in needs[key].on_one_of)
+        if missing and any(len(group) < len(backends) for group, backends in groups):
             self.notes.append("with no backend named, each source must have run; a policy's `backends` can name some")
 
     def _targets(self, key: str, variant: str, needs: _Needs) -> Iterator[tuple[Target, str, set[str]]]:

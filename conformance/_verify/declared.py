@@ -8,6 +8,7 @@ from kernelgate._project.waivers import Gap, Waivers
 from kernelgate._verify.discovery import DeclaringFile, declaring_files
 from kernelgate._verify.evidence import Evidence
 from kernelgate._verify.problems import Problem, Question
+from kernelgate._verify.receipt import file_of
 from kernelgate._verify.remedies import run_missing
 from kernelgate.receipts._format.contracts import Contract, DeclaredKernel
 
@@ -60,7 +61,7 @@ class DeclaredKernels:
             if receipt.root is None:
                 continue
             for declaration in receipt.declarations:
-                file = evidence.project_name(receipt, declaration.file)
+                file = receipt.relative_name(declaration.file, policy.root)
                 if not policy.covers(file) or file.startswith(("/", "../")):
                     continue
                 self._collected.add(file)
@@ -71,7 +72,7 @@ class DeclaredKernels:
                         seen.add(kernel)
                         if contract := receipt.contracts.get(kernel.id):
                             seen.sources = list(dict.fromkeys([*seen.sources, *source_groups(contract)]))
-        self._with_kernels = {key.rpartition("::")[0] for key in self.kernels}
+        self._with_kernels = set(map(file_of, self.kernels))
 
     def unseen(self, waivers: Waivers) -> list[Problem]:
         """Return a problem for each declaring file or kernel that no current receipt knows, unless it is waived."""

@@ -1,8 +1,5 @@
 """Find the files that declare kernels, by reading them and never running them.
 
-A name is a *declarer* if calling it may reach one of ours, such as `kg.kernel`: that itself, an alias, or a function
-that mentions one.
-
 A receipt lists all the kernels of each file that its run collected, selected or not. To find files that no run
 collected, `verify` reads the Python files that git does not ignore, and runs none. It follows imports, aliases and
 helper functions to `kg.kernel`, `kg.collective` and `kg.valid`. A `contract_*.py` that mentions kernelgate always needs
@@ -11,6 +8,9 @@ a run.
 Reading has limits. It does not enter submodules, or follow `exec` or a helper that is installed elsewhere. It misses a
 kernel with a computed name that only some machines declare, when no receipt comes from such a machine. Where it takes a
 file for a declaration wrongly, `exclude` that file.
+
+In this module, a *declarer* is a name that may declare a kernel when it is called: one of those three functions, an
+alias of a declarer, or a function that mentions one.
 """
 
 import ast

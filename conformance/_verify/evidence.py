@@ -1,6 +1,5 @@
 """The checks of all the receipts together, by the kernel of the tree that they are about."""
 
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,16 +61,8 @@ class Evidence:
             for result in results:
                 self.by_cell.setdefault(result.cell, []).append(result)
 
-    def project_name(self, receipt: Receipt, name: str) -> str:
-        """Return a file's name relative to the project. One that is not here gets a name that no file has."""
-        path = receipt.path(name)
-        return os.path.relpath(path, self._base) if path else f"/{name}"
-
     def _results(self, receipt: Receipt) -> Iterator[Result]:
-        keys: dict[str, str] = {}
-        for declaration in receipt.declarations:
-            file = self.project_name(receipt, declaration.file)
-            keys |= {kernel.id: f"{file}::{kernel.name}" for kernel in declaration.kernels}
+        keys = receipt.kernel_keys(self._base, receipt.declarations)
         controls = receipt.predicate.controls
         controlled = {control.scope for control in controls if control.outcome == ControlOutcome.RED}
         is_void = any(control.outcome == ControlOutcome.MISSED for control in controls)

@@ -18,15 +18,21 @@ _FIXED_FOLDERS = re.compile(r"^[^*?\[]+/")
 
 @dataclass
 class MovedPolicy:
-    """It is only a guess until the contracts are compared. A kernel that it leaves out then counts as dropped."""
+    """The base's policy, `original`, and the same with the change's renames, `policy`.
+
+    The renames are only a guess until the contracts are compared. A kernel that they leave out then counts as dropped.
+    """
 
     original: Policy
     policy: Policy
     #: For each waiver that was taken from the change, those of the base that it may stand for.
     renamed: dict[Waiver, list[Waiver]] = field(default_factory=dict)
 
-    def unfounded(self, former_ids: Mapping[str, str | None]) -> Iterator[str]:
-        """Describe each such waiver that names a kernel which had none. `former_ids` has None for a new kernel."""
+    def new_waivers(self, former_ids: Mapping[str, str | None]) -> Iterator[str]:
+        """Describe each waiver that only looked renamed, since it names a kernel that had none.
+
+        `former_ids` has each kernel's id in the base, or None for a new kernel.
+        """
         for waiver, olds in self.renamed.items():
             formers = [former for key, former in former_ids.items() if names_kernel(waiver, key)]
             if not formers or not all(each and any(names_kernel(old, each) for old in olds) for each in formers):
@@ -49,7 +55,7 @@ def follow_moves(base: Policy, head: Policy | None, revision: str) -> MovedPolic
 
 
 def _paths(base: Policy, head: Policy) -> tuple[str, ...]:
-    """Give up each path that the change has emptied of kernels and no longer names, and take its paths instead."""
+    """Replace the base's paths that the change has dropped and emptied of kernels with the change's own paths."""
     dropped = [path for path in base.paths if not lies_in(path, head.paths)]
     declaring = declaring_files(base.root) if dropped else {}
     if not (emptied := [path for path in dropped if not _holds(path, declaring)]):
@@ -58,7 +64,7 @@ def _paths(base: Policy, head: Policy) -> tuple[str, ...]:
 
 
 def _exclude(base: Policy, head: Policy, revision: str) -> tuple[str, ...]:
-    """Add each excluded place that the change has made, in exchange for one that it has emptied."""
+    """Add an exclusion for files that are new, in exchange for each dropped one whose files are gone."""
     dropped = [path for path in base.exclude if path not in head.exclude]
     added = [path for path in head.exclude if path not in base.exclude]
     if not dropped or not added:

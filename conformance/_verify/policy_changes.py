@@ -1,16 +1,26 @@
-"""The ways in which one policy asks for less than another."""
+"""The ways in which a project's policy and settings ask for less than they did."""
 
 import datetime
 from collections.abc import Iterable, Iterator
+from dataclasses import asdict
 
+from kernelgate._project.git import read_at, top_of
 from kernelgate._project.policy import Policy, Waiver, lies_in
-from kernelgate._project.requirements import say_gates
+from kernelgate._project.requirements import list_gates
+from kernelgate._project.settings import FILE, Project, find_project, parse_settings
 from kernelgate._verify.declared import source_groups
+from kernelgate.receipts._compare.changes import Change, regression
 from kernelgate.receipts._format.contracts import Contract
 from kernelgate.receipts._text import counted
 from kernelgate.runners._registry import BACKENDS
 
 _ANY_BACKEND = "one backend of each kernel"
+# The fields of a chip's row that ask more of a kernel when they fall.
+_UPPER_LIMITS = (
+    *("threads", "threads_by_axis", "groups_by_axis", "shared_bytes", "static_shared_bytes"),
+    *("thread_registers", "core_registers", "cluster_groups", "grid_threads", "pipeline_threads"),
+    *("large_cluster_groups", "tensor_maps", "fewest_cores"),
+)
 
 
 def relaxations(base: Policy | None, head: Policy | None) -> list[str]:
@@ -48,7 +58,7 @@ def _requirements(base: Policy, head: Policy) -> Iterator[str]:
         if target == _ANY_BACKEND:
             still = still | _main_gates(head)
         if dropped := gates - still:
-            yield f"the policy no longer requires {say_gates(dropped)} on {target}"
+            yield f"the policy no longer requires {list_gates(dropped)} on {target}"
 
 
 def _new_targets(base: Policy, head: Policy) -> Iterator[str]:
@@ -60,7 +70,7 @@ def _new_targets(base: Policy, head: Policy) -> Iterator[str]:
         if target != _ANY_BACKEND and (backend := _backend_of(target)) not in named:
             still = gates | after.get(backend, set()) | after.get(_ANY_BACKEND, set()) | _main_gates(head)
             if dropped := required_in_both - still:
-                yield f"a kernel that is declared for {target} alone no longer needs {say_gates(dropped)}"
+                yield f"a kernel that is declared for {target} alone no longer needs {list_gates(dropped)}"
 
 
 def unrun_sources(base: Policy, head: Policy, contracts: Iterable[Contract]) -> list[str]:
@@ -114,3 +124,30 @@ def _signatures(base: Policy, head: Policy) -> Iterator[str]:
         yield "the policy no longer asks for signatures"
     elif base.signers and (new := set(head.signer_digests) - set(base.signer_digests)):
         yield f"{head.signers} has {counted(len(new), 'new or changed signer')}"
+
+
+def relaxed_settings(policy: Policy, commit: str) -> Iterator[Change]:
+    """Yield what the project's own settings no longer ask of gate 5."""
+    from kernelgate._project.chips import known_chips, served_chips
+
+    after = find_project(policy.root)
+    data = read_at(commit, after.root / FILE, top_of(policy.root)) or b""
+    before = Project(after.root, f"{commit[:12]}:{FILE}", parse_settings(data, f"{commit[:12]}:{FILE}"))
+    if before.settings.get("unlaunched") == "error" != after.settings.get("unlaunched"):
+        yield regression("unlaunched kernels no longer fail").of(FILE)
+    if before.settings.get("chip") == after.settings.get("chip"):
+        return
+    rows = known_chips(after)
+    for chip in served_chips(before):
+        was, now = asdict(chip), asdict(rows.get(chip.name, chip))
+        changed = [key for key in was if was[key] != now.get(key)]
+        looser = [key for key in changed if not (key in _UPPER_LIMITS and _is_as_tight(was[key], now.get(key)))]
+        if looser:
+            steps = ", ".join(f"{key} {was[key]} -> {now.get(key)}" for key in looser)
+            yield regression("chip's limits changed", f"{chip.name}: {steps}").of(FILE)
+
+
+def _is_as_tight(was: object, now: object) -> bool:
+    if isinstance(was, tuple) and isinstance(now, tuple) and len(was) == len(now):
+        return all(map(_is_as_tight, was, now))
+    return now <= was if isinstance(was, int) and isinstance(now, int) else now == was

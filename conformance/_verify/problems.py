@@ -27,7 +27,7 @@ class Problem(NamedTuple):
     before: str
     names: Sequence[str] = ()
     after: str = ""
-    #: A command that would mend it, if that is not the one that makes its receipt again.
+    #: A command that would fix it, unless repeating the run does.
     remedy: str | None = None
-    #: For a check, the least matters most. What is wrong with a run as a whole comes before any check.
+    #: Sorts the worst check first. A problem of a whole run has (), and so comes before any check.
     rank: tuple[int, ...] = ()

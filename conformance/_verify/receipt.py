@@ -1,7 +1,7 @@
 """A receipt that was given to `verify`, with where its files are and what was found wrong with it."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -119,6 +119,16 @@ class Receipt:
         path = os.path.normpath(f"{self.root!s}/{name}")
         return path if f"{path}/".startswith(self._top) else None
 
+    def relative_name(self, name: str, folder: Path) -> str:
+        """Return a file's name relative to a folder. One that is not here gets a name that no file has."""
+        path = self.path(name)
+        return os.path.relpath(path, folder) if path else f"/{name}"
+
+    def kernel_keys(self, folder: Path, declarations: Iterable[Declaration]) -> dict[str, str]:
+        """Return FILE::NAME, with the file relative to a folder, for the id of each kernel in these declarations."""
+        files = ((each, self.relative_name(each.file, folder)) for each in declarations)
+        return {kernel.id: f"{file}::{kernel.name}" for each, file in files for kernel in each.kernels}
+
     @cached_property
     def _top(self) -> str:
         """The top of the repository, ending in a slash. It is the root itself if the project has moved."""
@@ -160,8 +170,13 @@ class Receipt:
                 return
 
 
+def file_of(key: str) -> str:
+    """Return the file in FILE::NAME."""
+    return key.rpartition("::")[0]
+
+
 def kernel_name(key: str) -> str:
-    """Return the name in a kernel's id, which is FILE::NAME."""
+    """Return the name in FILE::NAME."""
     return key.rpartition("::")[2]
 
 

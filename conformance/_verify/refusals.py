@@ -88,19 +88,19 @@ def _refuses_more(check: CheckRow, launcher: Launcher) -> bool | None:
 
 
 def _by_old_variant(launcher: Launcher, checks: Sequence[CheckRow]) -> Refusals:
-    """Return, for each of the base's variants, the shapes that all which continue it refuse."""
+    """Return, for each of the base's variants, the shapes that all of its successors refuse."""
     refused: dict[str, set[str]] = {check.variant or "": set() for check in launcher.checks}
     for check in checks:
         refused[check.variant or ""].update(check.metrics.refused_shapes)
     found = {}
     for old in launcher.before.variants or [""]:
-        heirs = [shapes for new, shapes in refused.items() if set(old.split("-")) <= set(new.split("-"))]
-        if shapes := set.intersection(*(heirs or refused.values())):
+        successors = [shapes for new, shapes in refused.items() if set(old.split("-")) <= set(new.split("-"))]
+        if shapes := set.intersection(*(successors or refused.values())):
             found[old] = sorted(shapes)
     return found
 
 
-def guards(modules: Iterable[str], other_kernels: set[str]) -> set[str]:
+def refusal_code(modules: Iterable[str], other_kernels: set[str]) -> set[str]:
     """Return the code that decides on a refusal: the statements that lead up to one, and all that they name."""
     statements: list[ast.stmt] = []
     for text in modules:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+from kernelgate._verify.acceptance import Weakenings
 from kernelgate._verify.coverage import Coverage, State
 from kernelgate._verify.problems import Problem, Question
 from kernelgate._verify.receipt import Receipt
 from kernelgate._verify.remedies import run_again
-from kernelgate._verify.weakenings import Weakenings
 from kernelgate.receipts._format.outcomes import Outcome
 from kernelgate.receipts._render.summary import summary_lines
 from kernelgate.receipts._text import abridged, counted

@@ -40,20 +40,18 @@ class ProjectFiles:
 
     def __init__(self, receipts: Sequence[Receipt]) -> None:
         self._receipts = {os.path.abspath(receipt.name) for receipt in receipts}
-        self._changes: dict[tuple[str, str], str | None] = {}
-        self._scanned: dict[tuple[object, ...], _Scan] = {}
+        self._change = functools.cache(_change)
+        self._include_lines = functools.cache(_read_include_lines)
+        self._settings = functools.cache(settings_digests)
         self._versions = functools.cache(Versions)
         self._version_change = functools.cache(lambda root, name, version: self._versions(root).change(name, version))
-        self._includes: dict[str, bytes] = {}
-        self._settings: dict[tuple[Path, Path], dict[str, str]] = {}
+        self._scanned: dict[tuple[object, ...], _Scan] = {}
 
     def change(self, receipt: Receipt, name: str, digest: str) -> str | None:
         """Say how a file differs from its recorded hash, or return None if it does not."""
         if (path := receipt.path(name)) is None:
             return "lies outside the project"
-        if (path, digest) not in self._changes:
-            self._changes[path, digest] = _change(path, digest)
-        return self._changes[path, digest]
+        return self._change(path, digest)
 
     def declaration_changes(self, receipt: Receipt, declaration: Declaration) -> Iterator[tuple[str, str]]:
         """Yield each file that may make a declaring file declare something else today, with how it changed."""
@@ -80,10 +78,7 @@ class ProjectFiles:
         path = receipt.path(declaration.file)
         if path is None or receipt.root is None:
             return []
-        key = (Path(path).parent, receipt.root)
-        if key not in self._settings:
-            self._settings[key] = settings_digests(*key)
-        then, now = declaration.settings, self._settings[key]
+        then, now = declaration.settings, self._settings(Path(path).parent, receipt.root)
         return sorted(name for name in now.keys() | then.keys() if now.get(name) != then.get(name))
 
     def changed_packages(self, receipt: Receipt, kernel: Contract) -> Iterator[tuple[str, str]]:
@@ -125,11 +120,6 @@ class ProjectFiles:
             if key not in self._scanned:
                 self._scanned[key] = _scan(receipt.root, Path(path), folders, options, named)
             yield self._scanned[key]
-
-    def _include_lines(self, path: str) -> bytes:
-        if path not in self._includes:
-            self._includes[path] = _read_include_lines(path)
-        return self._includes[path]
 
 
 def _read_include_lines(path: str) -> bytes:

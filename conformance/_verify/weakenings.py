@@ -1,13 +1,13 @@
 """The ways in which a change promises less than its base revision did. Each blocks until a maintainer accepts it.
 
-- Less is checked: a kernel is deleted; a shape, backend, chip, variant, control, `takes`, `inplace`, `batch_invariant`
-  or `replaces` is dropped; `dims` is coarser; a `domain` is new or narrower; `overwritten` is new; or a launcher
-  refuses a shape that it took.
-- More is allowed: there is a new `known=`, even on a new kernel; a rounding point, a narrower `accum`, a fast-math or
-  finite-math flag or a looser option; or any other op, formula, block format, parameter or type.
-- Code escapes: a source is still in the tree, but no kernel runs it any more, or it has left `covers=`.
-- The project is looser: it has a new or longer waiver, a new signer, or anything else that makes the policy ask for
-  less; a target chip has higher limits; or `unlaunched` no longer fails.
+- Less is checked. A kernel, shape, backend, chip, variant or control is gone, or `takes`, `inplace`, `batch_invariant`
+  or `replaces` is. `dims` is coarser, a `domain` is new or narrower, or `overwritten` is new. A launcher refuses a
+  shape that it took before.
+- More is allowed. There is a new `known=`, even on a new kernel, a new rounding point, or a fast-math or finite-math
+  flag. `accum` is narrower, or an option is looser. The op, formula, block format, a parameter or a type differs.
+- Code goes untested. A source is still in the tree, but no kernel runs it any more, or it has left `covers=`.
+- The project is looser. The policy asks for less, as with a new or longer waiver or a new signer. A target chip has
+  higher limits, or `unlaunched` no longer fails.
 
 A stronger contract never blocks. Nor does moving or renaming a kernel, a file, an op, a variant or a control, with
 `paths`, `exclude` and waivers updated to match. A moved kernel must be in a receipt, unless no run collects its file
@@ -16,82 +16,34 @@ and that file's text is the same. Other changes to `options=`, such as a new `-D
 Contracts are compared with the merge base, so a branch that is behind has lost nothing. If the revision has no policy,
 the empty one applies, with `--require`.
 
-`--accept=NAME` accepts one weakening, and `verify` lists it. The name changes with any detail of it, so it accepts no
-other. Once all that relaxes the policy is accepted, the change's own policy applies, with its new waivers. Nothing in
-the change's own tree can accept a weakening.
+`--accept=NAME` accepts one weakening, and nothing in the change's own tree can. The name depends on every detail, so it
+accepts no other. Once every relaxation of the policy is accepted, the change's own policy applies, with its waivers.
 """
 
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from kernelgate._project.git import belongs, changed_since, ignored, read_at, top_of
+from kernelgate._project.git import belongs, changed_since, ignored, top_of
 from kernelgate._project.policy import Policy
-from kernelgate._project.settings import FILE, Project, find_project, parse_settings
 from kernelgate._project.waivers import Gap, Waivers
 from kernelgate._provenance.changes import ChangedFiles, Changes
 from kernelgate._verify.base_contracts import BaseContracts, BaseRevision, base_revision, checks_in, contracts_in
 from kernelgate._verify.discovery import declaring_files
 from kernelgate._verify.moved_policy import MovedPolicy
-from kernelgate._verify.problems import Problem, Question
-from kernelgate._verify.receipt import Receipt, kernel_name
-from kernelgate._verify.refusals import Launcher, guards, new_refusals, reads_settings
+from kernelgate._verify.policy_changes import relaxed_settings
+from kernelgate._verify.receipt import Receipt, file_of, kernel_name
+from kernelgate._verify.refusals import Launcher, new_refusals, reads_settings, refusal_code
 from kernelgate.receipts._compare.changes import Change, Level, from_to, note, regression
 from kernelgate.receipts._compare.contracts import contract_changes, new_contract
 from kernelgate.receipts._compare.moves import following, moves, sources_of
 from kernelgate.receipts._format.contracts import Contract
-from kernelgate.receipts._format.digest import sha256_of
 
-# Too many for an author to find another weakening with the name of one that was accepted.
-_NAME_DIGITS = 16
-_MOST_WORDS_CHARACTERS = 48
 _WHY_LESS = "look for a variable or an option of the run, or a test of the machine"
-# The fields of a chip's row that ask more of a kernel when they fall.
-_UPPER_LIMITS = (
-    *("threads", "threads_by_axis", "groups_by_axis", "shared_bytes", "static_shared_bytes"),
-    *("thread_registers", "core_registers", "cluster_groups", "grid_threads", "pipeline_threads"),
-    *("large_cluster_groups", "tensor_maps", "fewest_cores"),
-)
-
-
-def name_of(weakening: Change) -> str:
-    """Return the name that accepts a weakening. It changes with every detail, so it accepts no other."""
-    words = re.sub(r"\W+", "-", f"{kernel_name(weakening.subject)} {weakening.what}", flags=re.ASCII).strip("-")
-    digest = sha256_of(repr((weakening.subject, weakening.what, weakening.detail)).encode(errors="replace"))
-    return f"{words[:_MOST_WORDS_CHARACTERS]}-{digest[:_NAME_DIGITS]}"
-
-
-class Weakenings:
-    """A change's weakenings, each of which is a problem unless its name is among the `accepted`."""
-
-    def __init__(self, revision: str, accepted: Iterable[str]) -> None:
-        self.revision = revision
-        self._accepted = set(accepted)
-        self.problems: list[Problem] = []
-        self.notes: list[str] = []
-        #: What does not block, and a reviewer should see.
-        self.remarks: list[str] = []
-        self.accepted_count = 0
-        #: Whether the contracts were compared. That takes fresh receipts.
-        self.is_complete = False
-        self.unaccepted: list[str] = []
-
-    def add(self, weakenings: Iterable[Change]) -> None:
-        for each in weakenings:
-            name, text = name_of(each), ": ".join(filter(None, (each.subject, each.what, each.detail)))
-            if each.level == Level.NOTE:
-                self.remarks.append(text)
-            elif name in self._accepted:
-                self.accepted_count += 1
-                self.notes.append(f"accepted: {text} [{name}]")
-            else:
-                self.unaccepted.append(name)
-                self.problems.append(Problem(Question.KEPT, name, f"{text} [{name}]"))
 
 
 def weakened_contracts(revision: str, moved_policy: MovedPolicy, receipts: Sequence[Receipt]) -> list[Change]:
@@ -110,34 +62,34 @@ def weakened_contracts(revision: str, moved_policy: MovedPolicy, receipts: Seque
     with base_revision(commit, policy.root, receipts) as copy:
         uncollected = _uncollected(copy, head)
         base = copy.contracts([file for file in copy.declaring if is_covered(file) and file not in uncollected])
-        base.contracts += [each for each in copy.calls() if is_covered(_file_of(each.id))]
+        base.contracts += [each for each in copy.calls() if is_covered(file_of(each.id))]
         old = _by_id([*base.contracts, *copy.as_declared_here(_differing_by_machine(base, head))])
-        plain = old | _by_id(base.plain)
-        staying = [each[0] for key, each in plain.items() if key in head.by_id or key not in head.declared]
+        clean = old | _by_id(base.in_clean_env)
+        staying = [each[0] for key, each in clean.items() if key in head.by_id or key not in head.declared]
         moved = moves(staying, [each[0] for each in head.by_id.values()])
         found = [
             *_unknown(base, head),
             *_kernels(old, head, moved),
-            *_kernels(_by_id(base.plain), head, moved),
-            *_new_kernels(base, head, {*plain, *moved.values()}),
-            *new_refusals(list(_launchers(plain, base, head, moved)), copy, partial(head.may_refuse_more, copy)),
-            *_settings(policy, commit),
+            *_kernels(_by_id(base.in_clean_env), head, moved),
+            *_new_kernels(base, head, {*clean, *moved.values()}),
+            *new_refusals(list(_launchers(clean, base, head, moved)), copy, partial(head.may_refuse_more, copy)),
+            *relaxed_settings(policy, commit),
         ]
-        former_ids = {key: key if key in plain or _file_of(key) in base.unknown else None for key in head.declared}
+        former_ids = {key: key if key in clean or file_of(key) in base.unknown else None for key in head.declared}
         former_ids |= {new: old for old, new in moved.items()}
         for was, now in uncollected.items():
             former_ids |= {f"{now}::{name}": f"{was}::{name}" for name in copy.declaring[was].names or [""]}
-    found += [regression("policy relaxed", sentence) for sentence in moved_policy.unfounded(former_ids)]
+    found += [regression("policy relaxed", sentence) for sentence in moved_policy.new_waivers(former_ids)]
     return list(dict.fromkeys(found))
 
 
 def _differing_by_machine(base: BaseContracts, head: "_Head") -> set[str]:
-    """Return the unchanged files in which one run keeps a contract of the base's receipts, and another has its own."""
+    """Return the unchanged files that declare by machine: one run keeps the base's contract, and another does not."""
     files = set()
     for key, befores in _by_id(base.contracts).items():
-        if key in base.checks and _file_of(key) in head.untouched:
+        if key in base.checks and file_of(key) in head.untouched:
             keeps = {any(not _regressions(each, after) for each in befores) for after in head.by_id.get(key, ())}
-            files |= {_file_of(key)} if keeps == {True, False} else set()
+            files |= {file_of(key)} if keeps == {True, False} else set()
     return files
 
 
@@ -172,7 +124,7 @@ class _Head:
             contract
             for receipt in receipts
             for contract in contracts_in(receipt, policy.root)
-            if policy.covers(_file_of(contract.id))
+            if policy.covers(file_of(contract.id))
         ]
         self.by_id = _by_id(self.contracts)
         self.checks = checks_in(receipts, policy.root)
@@ -214,13 +166,13 @@ class _Head:
 
     def may_refuse_more(self, base: BaseRevision, contract: Contract) -> bool:
         """Tell whether the code that decides a kernel's refusals is new, be it Python or native, or reads a setting."""
-        file = _file_of(contract.id)
+        file = file_of(contract.id)
         code = self.code_of(file)
-        others = {kernel_name(key) for key in self.declared if _file_of(key) == file and key != contract.id}
+        others = {kernel_name(key) for key in self.declared if file_of(key) == file and key != contract.id}
         # What has moved is among the changed files.
         former = {*code, *(path for path in self._changed if path.suffix == ".py")}
-        now = guards(map(_text, code), others)
-        then = guards((_text(base.root / os.path.relpath(path, self.root)) for path in former), others)
+        now = refusal_code(map(_text, code), others)
+        then = refusal_code((_text(base.root / os.path.relpath(path, self.root)) for path in former), others)
         asks_native_code = bool(contract.framework) or any(re.search(r"\blib\b", each) for each in now)
         if reads_settings(now) or (asks_native_code and self._has_new_native_code(contract)):
             return True
@@ -236,7 +188,7 @@ class _Head:
 
 
 def _unknown(base: BaseContracts, head: _Head) -> Iterator[Change]:
-    """Yield what cannot be compared. That blocks, unless its files are unchanged and nothing else can sway them."""
+    """Yield what cannot be compared. That blocks, unless its files are unchanged and read no variable or option."""
     for subject, cause in base.unknown.items():
         file, text = subject.partition("::")[0], f"the base's contract cannot be read: {cause}"
         if file in head.untouched and not reads_settings(map(_text, head.code_of(file))):
@@ -249,13 +201,13 @@ def _unknown(base: BaseContracts, head: _Head) -> Iterator[Change]:
 def _kernels(old: Mapping[str, list[Contract]], head: _Head, moved: Mapping[str, str]) -> Iterator[Change]:
     waivers = Waivers(head.policy.waivers, ())
     for key, befores in old.items():
-        is_untouched = _file_of(key) in head.untouched
+        is_untouched = file_of(key) in head.untouched
         if afters := head.by_id.get(moved.get(key, key)):
             for after in afters:
                 differences = [_regressions(following(before, moved), after) for before in befores]
                 changes = min(differences, key=len)
                 if changes and is_untouched:
-                    yield note("declares less, though unchanged", _WHY_LESS).of(_file_of(key))
+                    yield note("declares less, though unchanged", _WHY_LESS).of(file_of(key))
                 changes += _other_options(befores, after)
                 changes += _unpinned_covers(befores[0], after, head)
                 yield from (change.of(after.id) for change in changes)
@@ -269,7 +221,7 @@ def _kernels(old: Mapping[str, list[Contract]], head: _Head, moved: Mapping[str,
 
 def _new_kernels(base: BaseContracts, head: _Head, old_ids: set[str]) -> Iterator[Change]:
     for key, contracts in head.by_id.items():
-        if key not in old_ids and base.unknown.keys().isdisjoint((key, _file_of(key))):
+        if key not in old_ids and base.unknown.keys().isdisjoint((key, file_of(key))):
             changes = (change for contract in contracts for change in new_contract(contract))
             yield from (change.of(key) for change in changes if change.level == Level.REGRESSION)
 
@@ -328,39 +280,8 @@ def _is_in_git(root: Path, name: str) -> bool:
     return path.is_file() and belongs(path, top_of(root)) and not ignored(root, [path])
 
 
-def _settings(policy: Policy, commit: str) -> Iterator[Change]:
-    """Yield what the project's own settings no longer ask of gate 5."""
-    from kernelgate._project.chips import known_chips, served_chips
-
-    after = find_project(policy.root)
-    data = read_at(commit, after.root / FILE, top_of(policy.root)) or b""
-    before = Project(after.root, f"{commit[:12]}:{FILE}", parse_settings(data, f"{commit[:12]}:{FILE}"))
-    if before.settings.get("unlaunched") == "error" != after.settings.get("unlaunched"):
-        yield regression("unlaunched kernels no longer fail").of(FILE)
-    if before.settings.get("chip") == after.settings.get("chip"):
-        return
-    rows = known_chips(after)
-    for chip in served_chips(before):
-        was, now = asdict(chip), asdict(rows.get(chip.name, chip))
-        changed = [key for key in was if was[key] != now.get(key)]
-        looser = [key for key in changed if not (key in _UPPER_LIMITS and _is_as_tight(was[key], now.get(key)))]
-        if looser:
-            steps = ", ".join(f"{key} {was[key]} -> {now.get(key)}" for key in looser)
-            yield regression("chip's limits changed", f"{chip.name}: {steps}").of(FILE)
-
-
-def _is_as_tight(was: object, now: object) -> bool:
-    if isinstance(was, tuple) and isinstance(now, tuple) and len(was) == len(now):
-        return all(map(_is_as_tight, was, now))
-    return now <= was if isinstance(was, int) and isinstance(now, int) else now == was
-
-
 def _by_id(contracts: Iterable[Contract]) -> dict[str, list[Contract]]:
     found: dict[str, list[Contract]] = {}
     for contract in contracts:
         found.setdefault(contract.id, []).append(contract)
     return found
-
-
-def _file_of(key: str) -> str:
-    return key.rpartition("::")[0]

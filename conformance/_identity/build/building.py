@@ -15,13 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from kernelgate._identity.build.jobs import (
-    BuildJob,
-    BuildOutput,
-    CommandJob,
-    NvccJob,
-    SourceJob,
-)
+from kernelgate._identity.build.jobs import BuildJob, BuildOutput, CommandJob, NvccJob, SourceJob
 from kernelgate._identity.build.trees import RevisionTree, Workspace
 from kernelgate._identity.code.digests import ChipCode, Digester
 from kernelgate._identity.code.keys import ImageFault
@@ -38,20 +32,7 @@ Result = TypeVar("Result")
 #: The hash of each file that a job reads, or None where they are not known.
 InputHashes = dict[Path, str] | None
 # Prefixes of variables that change from one shell or CI run to the next, and affect no compiler.
-_VOLATILE_VARIABLES = (
-    "_",
-    "PWD",
-    "OLDPWD",
-    "SHLVL",
-    "TERM",
-    "COLUMNS",
-    "LINES",
-    "TMUX",
-    "SSH_",
-    "PYTEST_",
-    "GITHUB_",
-    "CI_",
-)
+_VOLATILE_VARIABLES = re.compile(r"_|PWD|OLDPWD|SHLVL|TERM|COLUMNS|LINES|TMUX|SSH_|PYTEST_|GITHUB_|CI_")
 _NVCC_VARIABLES = ("NVCC", "CUDA", "CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "PATH", "PTXAS", "INCLUDES")
 
 
@@ -68,7 +49,7 @@ class BuildResult:
 
 
 class Builder:
-    """The runner of build jobs. Its methods need the job's tree to be mounted."""
+    """Runs build jobs. Its methods need the job's tree to be mounted."""
 
     def __init__(self, workspace: Workspace, digester: Digester, progress: Progress, threads: int) -> None:
         self._threads = threads
@@ -222,13 +203,9 @@ def _toolchain(job: BuildJob) -> object:
         return None
     variables = sorted(os.environ.items())
     if isinstance(job, NvccJob):
-        return (
-            nvcc().program,
-            nvcc().version,
-            [each for each in variables if each[0].startswith(_NVCC_VARIABLES)],
-        )
+        return nvcc().program, nvcc().version, [each for each in variables if each[0].startswith(_NVCC_VARIABLES)]
     assert isinstance(job, CommandJob)
     words = [*re.findall(r"[\w.+/-]+", job.command), "nvcc", "hipcc"]
     programs = [os.stat(found) for word in words if (found := shutil.which(word)) and os.path.isabs(found)]
     stamps = [(each.st_size, each.st_mtime_ns) for each in programs]
-    return stamps, [each for each in variables if not each[0].startswith(_VOLATILE_VARIABLES)]
+    return stamps, [each for each in variables if not _VOLATILE_VARIABLES.match(each[0])]

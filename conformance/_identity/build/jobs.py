@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from kernelgate._project.git import environment_outside_hooks
+from kernelgate._project.repository import revision_environment
 from kernelgate.runners._compilers.offline import compile_for
 from kernelgate.runners._compilers.templates import instantiate
 from kernelgate.runners._compilers.toolchain import dependencies, nvcc
@@ -180,21 +180,9 @@ def files_read(source: Source) -> list[Path] | None:
     return None if source.hides_headers else [source.path, *source.headers]
 
 
-def build_environment(*folders: Path) -> dict[str, str]:
-    """Return the environment for a revision's own commands.
-
-    Python finds the packages in `folders` before an editable install of the working tree's.
-    """
-    variables = environment_outside_hooks()
-    search = [str(path) for folder in folders for path in (folder, folder / "src")]
-    if variables.get("PYTHONPATH"):
-        search.append(variables["PYTHONPATH"])
-    return variables | {"PYTHONPATH": os.pathsep.join(search), "PYTHONDONTWRITEBYTECODE": "1"}
-
-
 def run(command: Sequence[str], folder: Path, failure: str) -> str:
     """Run a build's command and return its stdout, or raise `KernelFaultError` with `failure` and its log."""
-    variables = build_environment(folder) | {"PWD": str(folder)}
+    variables = revision_environment(folder) | {"PWD": str(folder)}
     try:
         done = subprocess.run(command, cwd=folder, env=variables, stdin=subprocess.DEVNULL, capture_output=True)
     except OSError as error:

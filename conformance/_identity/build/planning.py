@@ -10,16 +10,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from kernelgate._identity.build.jobs import BuildJob, CommandJob, NvccJob, SourceJob, build_environment
+from kernelgate._identity.build.jobs import BuildJob, CommandJob, NvccJob, SourceJob
 from kernelgate._identity.build.records import BuildTarget, CollectedKernels, DescribedKernel, DescribedSource
 from kernelgate._identity.build.settings import ListedImage
 from kernelgate._identity.code.keys import ImageKey
 from kernelgate._project.chips import known_chips, served_chips
+from kernelgate._project.repository import revision_environment
 from kernelgate._project.settings import InputError, Project
 from kernelgate._provenance.stamp import relative_name
 from kernelgate.receipts._format.records import from_json
 from kernelgate.runners._chips.loadable import bare_target
 
+_CHILD = "kernelgate._plugin.children.collect_only"
 _BACKENDS_OF_TARGETS = {r"sm_\d+[af]?": "cuda", r"gfx[\w:+-]+": "hip"}
 _BACKENDS_OF_SOURCES = {".cu": "cuda", ".hip": "hip", ".cl": "xpu"}
 _NEEDS_A_CHIP = (".cu", ".cuh", ".hip", ".cl", ".spv", ".metal")
@@ -111,19 +113,10 @@ def read_declarations(folder: Path, top: Path, paths: list[str] | None, chips: S
         return TreeDeclarations(folder)
     if paths is None and not any(_mentions_kernelgate(path) for path in folder.rglob("*.py")):
         return TreeDeclarations(folder)
-    variables = {
-        name: value for name, value in build_environment(folder, top).items() if not name.startswith("PYTEST_")
-    }
+    variables = revision_environment(folder, top)
     with tempfile.TemporaryDirectory() as scratch:
         answer = Path(scratch, "answer")
-        command = [
-            sys.executable,
-            "-m",
-            "kernelgate._plugin.children.collect_only",
-            str(answer),
-            " ".join(chips),
-            *(paths or ()),
-        ]
+        command = [sys.executable, "-m", _CHILD, str(answer), " ".join(chips), *(paths or ())]
         done = subprocess.run(command, cwd=folder, env=variables, stdin=subprocess.DEVNULL, capture_output=True)
         # pytest exits 2 for errors in collection, which the answer lists, and 5 for no tests.
         if not answer.is_file() or done.returncode not in (0, 2, 5):

@@ -21,7 +21,7 @@ from enum import Enum
 from pathlib import PurePosixPath
 from typing import Any
 
-from kernelgate._project.settings import InputError, Project
+from kernelgate._project.settings import InputError, Project, checked_table
 
 
 class _Type(Enum):
@@ -140,17 +140,14 @@ def _require_inside(path: str, where: str) -> None:
 
 def _checked(table: Any, types: dict[str, _Type], where: str) -> dict[str, Any]:
     """Return `table` if it has only known keys, with values of their types."""
-    if not isinstance(table, dict):
-        raise InputError(f"{where} must be a table")
-    for key, value in table.items():
-        if key not in types:
-            raise InputError(f"{where} has no key {key!r}; it has {', '.join(types)}")
+    checked = checked_table(table, types, where)
+    for key, value in checked.items():
         if not _has_type(value, types[key]):
             raise InputError(f"{where}.{key} must be {types[key].value}")
         # The strings of a plain list are checked when each entry is read.
         if types[key] is not _Type.LIST and "\0" in "".join(value):
             raise InputError(f"{where}.{key} contains a NUL")
-    return table
+    return checked
 
 
 def _has_type(value: object, wanted: _Type) -> bool:

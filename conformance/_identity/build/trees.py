@@ -144,7 +144,7 @@ class RevisionTree:
 
     def require_own_inputs(self, job: BuildJob) -> None:
         """Raise `KernelFaultError` if a job of the mounted tree would use the working tree. Nothing is run."""
-        what = f"the recipe of {job.image}"
+        what = f"the build of {job.image}"
         if isinstance(job, CommandJob):
             self._working.check_command(" ".join((job.command, job.depends, job.source, *job.options)), what)
         elif isinstance(job, NvccJob):

@@ -17,8 +17,7 @@ from kernelgate._declare.declared import Declared
 from kernelgate._declare.kernel import Kernel
 from kernelgate._plugin.children.stand_ins import takes
 from kernelgate._project.git import belongs
-from kernelgate._provenance.contracts import describe
-from kernelgate._provenance.valid_records import describe_valid
+from kernelgate._provenance.contracts import describe, describe_valid
 from kernelgate._verify.base_contracts import Answer, Request
 from kernelgate.receipts._format.contracts import Contract
 from kernelgate.receipts._format.records import from_json, to_json

@@ -153,9 +153,7 @@ def _call(writer: _TensorWriter, members: list[int], name: str, keys: Any, *argu
     result = proceed()
     # A backend may give no work for a call that it queued on the current stream.
     work = result[-1] if isinstance(result, tuple) else result
-    if work is not None:
-        work = dist.Work.unbox(work)
-    if work is not None:
+    if work is not None and (work := dist.Work.unbox(work)) is not None:
         work.wait()
     for send, receive in zip(before, receives, strict=True):
         if op:

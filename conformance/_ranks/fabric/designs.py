@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -71,23 +72,7 @@ def check(
     `layout`, `pairing` and `handshake` refuse by raising `kg.Refused`. Any other exception is a failure, and so is
     refusing a sound case. There is no time limit. The invariants are these:
 
-    - M1: a rank's peers are all other ranks, each once.
-    - M2: the peer at the index where a sender lands is that sender.
-    - M3: senders land at different indices.
-    - M4: at each step, all senders address different receivers.
-    - L1: all ranks have one layout, or all refuse.
-    - L2: parts, slots and flags are disjoint and inside the region.
-    - L3: no gap is unexplained, and two ranks have the original offsets.
-    - L4: all ranks use the smallest cap on offer.
-    - P1: both ends of a pair share a /24.
-    - P2: no port appears twice among one peer's pairs.
-    - P3: both ends make the same pairs.
-    - P4: every peer has a pair.
-    - P5: every peer has as many pairs.
-    - P6: every port serves a peer.
-    - P7: records that disagree are refused.
-    - P8: all records are validated before any queue pair is connected.
-    - P9: subnet matches come before any fallback, in any order of peers.
+    INVARIANTS
 
     For L3, alignment to a power of two up to 4,096 explains a gap, and the original offsets are those of
     `examples/fabric/gather.py`. Waive M2 for a table that is indexed by the sender's rank, and P1 for a design with any
@@ -95,14 +80,18 @@ def check(
 
     Maps are tried on every input. The other functions get the cases that are known to go wrong, then 300 from
     Hypothesis, which shrinks what fails. Each invariant that is checked brings a control: a design with that fault,
-    such as a gap before the flags, pairing by index, or an early peer's fallback that takes a later peer's port. One
-    that stays green voids the run.
+    such as a gap before the flags, pairing by index, or an early peer's fallback that takes a later peer's port. If
+    one is missed, the run fails.
     """
     __tracebackhide__ = True
     design = Design(peer_map, slot_map, layout, pairing, handshake, worlds, staggered, waive or {})
     checks, controls = judge(design)
     if why_failed(checks, controls):
         raise AssertionError("\n".join(report(design, checks, controls)))
+
+
+_LISTED = "\n".join(f"- {name}: {meaning}." for name, meaning in INVARIANTS.items())
+check.__doc__ = inspect.cleandoc(check.__doc__ or "").replace("INVARIANTS", _LISTED)
 
 
 def judge(design: Design) -> tuple[list[Check], list[Control]]:

@@ -8,11 +8,10 @@ from ipaddress import AddressValueError, IPv4Address, IPv6Address
 from pathlib import Path
 from typing import NamedTuple
 
-from kernelgate._project.settings import InputError
+from kernelgate._project.settings import InputError, read_input
 from kernelgate.receipts._format.privacy import printable
 from kernelgate.receipts._text import decode_text
 
-MAX_BYTES = 4 << 20
 _HEADER = "DEV\tPORT\tINDEX\tGID\t\t\t\t\tIPv4  \t\tVER\tDEV\n---\t----\t-----\t---\t\t\t\t\t------------  \t---\t---\n"
 _NUMBER = re.compile(r"[0-9]{1,9}")
 _DOTTED = re.compile(r"[0-9]+\.[0-9.]*")
@@ -48,14 +47,7 @@ class GidListing(NamedTuple):
 
 def read_listing(path: Path) -> GidListing:
     """Read a listing from a file, or raise `InputError`."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    if len(data) > MAX_BYTES:
-        raise InputError(f"{path}: it is larger than {MAX_BYTES >> 20} MiB, which no show_gids listing is")
-    return parse_listing(str(path), data)
+    return parse_listing(str(path), read_input(path))
 
 
 def parse_listing(name: str, data: bytes) -> GidListing:

@@ -10,6 +10,7 @@ from hypothesis import strategies
 
 from kernelgate._declare.options import Refused
 from kernelgate._ranks.fabric.search import NO_ANSWER, Design, InvariantTest, MisuseError, Violations, call
+from kernelgate.runners._api.limits import round_up
 
 _PAGE, _LINE, _SLOTS, _MOST_STRIPES = 4096, 128, 2, 2
 _PARTS = ("receive", "flags", "send", "control")
@@ -45,14 +46,8 @@ def layout_test(design: Design) -> InvariantTest:
     def offers(world: int) -> strategies.SearchStrategy[list[int]]:
         return caps.map(lambda cap: [cap] * world) | strategies.lists(caps, min_size=world, max_size=world)
 
-    cases = strategies.one_of([offers(world) for world in worlds]).map(
-        lambda caps: [_round_up(cap, 16) for cap in caps]
-    )
+    cases = strategies.one_of([offers(world) for world in worlds]).map(lambda caps: [round_up(cap, 16) for cap in caps])
     return InvariantTest(("L1", "L2", "L3", "L4"), known, cases, functools.partial(_violations, design))
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 def _region(design: Design, rank: int, caps: list[int]) -> Region | None:
@@ -111,7 +106,7 @@ def _collisions(spans: Iterable[tuple[int, int, str]], size: int, container: str
 
 def _overlaps(region: Region, world: int) -> Iterator[str]:
     """Describe how a region breaks L2: something is missing, overlaps, or lies outside it."""
-    slot, slots, flags = _round_up(region.cap, _PAGE), len(region.slot_offsets), len(region.flag_offsets)
+    slot, slots, flags = round_up(region.cap, _PAGE), len(region.slot_offsets), len(region.flag_offsets)
     parts: dict[str, tuple[int, int]] = {name: getattr(region, name) for name in _PARTS}
     yield from _collisions(((*part, name) for name, part in parts.items()), region.size, "the region")
     if slots not in (_SLOTS * (world - 1), _SLOTS * world):
@@ -130,12 +125,12 @@ def _overlaps(region: Region, world: int) -> Iterator[str]:
 
 def _gaps(region: Region, world: int) -> Iterator[str]:
     """Describe how a region breaks L3. Padding to a power of two, up to a page, explains a gap."""
-    slot, slots = _round_up(region.cap, _PAGE), len(region.slot_offsets)
+    slot, slots = round_up(region.cap, _PAGE), len(region.slot_offsets)
     needs = (slots * slot, slots * _MOST_STRIPES * _LINE, _SLOTS * slot, _LINE)
     parts = sorted((getattr(region, name)[0], need, name) for name, need in zip(_PARTS, needs, strict=True))
     end = 0
     for start, need, name in (*parts, (region.size, 0, "the region's end")):
-        if start > end and start not in {_round_up(end, 1 << bits) for bits in range(_PAGE.bit_length())}:
+        if start > end and start not in {round_up(end, 1 << bits) for bits in range(_PAGE.bit_length())}:
             yield f"{start - end} bytes before {name} hold nothing, and are no alignment"
         end = start + need
     if world == 2:

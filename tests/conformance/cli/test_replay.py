@@ -90,7 +90,8 @@ def test_what_cannot_be_replayed_is_refused_before_anything_runs(checkout, chang
 
 
 def test_a_damaged_receipt_is_not_replayed_and_none_is_written_over(checkout):
-    checkout.kernelgate("replay", "receipt.json", "--receipt=./receipt.json").says(2, "would write over")
+    checkout.kernelgate("replay", "receipt.json", "--receipt=./receipt.json").says(2, "it is an input")
+    checkout.kernelgate("replay", "receipt.json", "--receipt=sum.cl").says(2, "it is not a receipt")
     checkout.kernelgate("replay", "receipt.json", "--receipt=sum.cl/again.json").says(2, "cannot be written")
     checkout.edit("receipt.json", '"seed": 12345', '"seed": 7')
     checkout.kernelgate("replay", "receipt.json").fails("was not replayed", "not intact")

@@ -237,10 +237,10 @@ def test_a_change_that_reaches_nothing_shows_nothing_and_all_builds_anyway(repos
 @pytest.mark.parametrize(
     ("command", "more", "script", "message"),
     [
-        ("cp TOP/k.ptx {output}", "", "", "the recipe of one names the working tree"),
-        ("cd ~/repository && cp k.ptx {output}", "", "", "the recipe of one names the working tree"),
-        ("cp ${HOME}/repository/k.ptx {output}", "", "", "the recipe of one names the working tree"),
-        ("cp {options} {output}", "options = ['TOP/k.ptx']", "", "the recipe of one names the working tree"),
+        ("cp TOP/k.ptx {output}", "", "", "the build of one names the working tree"),
+        ("cd ~/repository && cp k.ptx {output}", "", "", "the build of one names the working tree"),
+        ("cp ${HOME}/repository/k.ptx {output}", "", "", "the build of one names the working tree"),
+        ("cp {options} {output}", "options = ['TOP/k.ptx']", "", "the build of one names the working tree"),
         ("cp made {output}", "[tool.kernelgate.identity]\ngenerate = 'cp TOP/k.ptx made'", "", "`generate` names"),
         ("sh build.sh {output}", "", "\nROOT=TOP\ncp $ROOT/k.ptx $1", "line 2 of build.sh names the working tree"),
         ("cp ../../link/k.ptx {output}", "depends = 'cd; echo image: $PWD/link/k.ptx'", "", "reads k.ptx from the"),

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from kernelgate._ranks.fabric import pairing
 from kernelgate._ranks.fabric.cabling import check_cabling
-from kernelgate._ranks.fabric.listing import MAX_BYTES, parse_listing
+from kernelgate._ranks.fabric.listing import parse_listing
 
 from support.commands import command
 from support.listings import HEADER, LINK_LOCAL, listing, mapped
@@ -216,7 +216,7 @@ ROW = f"mlx5_0 1 3 {mapped('10.0.1.1')} 10.0.1.1 v2 eth0\n"
         ("", "it is not a show_gids listing"),
         ("bash: show_gids: command not found\n", "it is not a show_gids listing"),
         (bytes(range(256)), "it is not a show_gids listing"),
-        (b" " * (MAX_BYTES + 1), "larger than 4 MiB"),
+        (b" " * ((4 << 20) + 1), "larger than 4 MiB"),
         (HEADER + ROW.replace("0a00", "0x00"), "line 3: '0000:"),
         (ROW.replace("10.0.1.1", "10.0.2.1"), "line 1: the IPv4 column says 10.0.2.1, and the GID says 10.0.1.1"),
         (ROW[: ROW.index(" 10.") - 1], "cut short"),

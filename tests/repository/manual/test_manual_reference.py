@@ -1,6 +1,7 @@
 """The examples in docs/reference."""
 
 import re
+from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
@@ -88,6 +89,12 @@ def test_every_option_of_every_command_is_named():
     helps = [command(*words.split(), "--help").out for words in (*_COMMANDS, "dumps reference", "dumps agree")]
     usages = "".join(text.partition("\n\n")[0] for text in helps)
     assert sorted(option for option in set(re.findall(r"--[\w-]+", usages)) if option not in manual) == []
+
+
+@pytest.mark.parametrize("name", _COMMANDS)
+def test_a_commands_help_ends_in_its_details(name):
+    details = import_module(f"kernelgate._cli.{name}").__doc__.partition("\n\n")[2]
+    assert "".join(command(name, "--help").out.split()).endswith("".join(details.split()))
 
 
 @walk("running.md")
