@@ -1,4 +1,7 @@
-"""Which of a file's images a chip's driver would load."""
+"""Which of a file's images a chip's driver would load.
+
+A *unit* is one fatbin, bundle or archive in the file. It holds the same code for several chips, of which one loads.
+"""
 
 import re
 from collections.abc import Iterable

@@ -1,29 +1,38 @@
-"""The check of one launch against one chip: the rules that all backends share, and each backend's own.
+"""Check one launch against one chip, by the rules that all backends share and by each backend's own.
 
-Every rule is evaluated. Each line below starts with the reason code with which its rules fail.
+Every rule is evaluated, even after one is broken. Several rules may share one reason code.
 
-- `grid`: the rule `grid` is broken by no groups, or too many, along an axis. On HIP, `grid-threads` limits groups times
-  threads along an axis.
-- `threads`: `threads` and `threads-by-axis` are broken by a group that is empty or too large. `launch-bound` is the
-  kernel's own bound or its recorded pipeline limit. On Metal, `no-pipeline-limit` is broken by more than
-  `pipeline_threads` with no recorded limit.
-- `group-size`: the group has another shape than the kernel requires.
-- `registers`: on CUDA and HIP, `registers` limits a group's registers to a core's, and `thread-registers` a thread's.
-  Warps are charged in fours, one for each register file, or in twos in RDNA's CU mode, which has half a core. On Intel,
-  `grf-mode` needs a mode that the chip has, and `residency` a group that one core can hold in that mode.
-- `shared-memory`: `shared-memory` limits static and dynamic bytes together, and on CUDA `static-shared` the static
-  ones.
-- `cluster`: `cluster-size` is broken by a cluster that is too large for the chip or the kernel's launch bounds,
-  `cluster-grid` by a grid that is no multiple of it, and `cluster-shape` by one that the kernel was not compiled for.
-- `cooperative`: there are more groups than the cores hold at once.
-- `sub-group`: `sub-group` needs a size that the chip has. On Intel, `sub-group-multiple` needs a group that is a
-  multiple of the size that its kernel requires, and `large-grf-sub-group` limits the size above 128 GRF.
+| Reason code | Rule | Broken by |
+|---|---|---|
+| `grid` | `grid` | no groups, or too many, along an axis |
+| | `grid-threads` | on HIP, too many threads in all along an axis |
+| `threads` | `threads`, `threads-by-axis` | a group that is empty or too large |
+| | `launch-bound` | a group above the kernel's launch bound, or above its recorded pipeline limit |
+| | `no-pipeline-limit` | on Metal, more threads than `pipeline_threads` where no limit is recorded |
+| `group-size` | `group-size` | a group of another shape than the kernel requires |
+| `registers` | `registers` | on CUDA and HIP, a group that needs more registers than a core has |
+| | `thread-registers` | on CUDA and HIP, a thread that needs more registers than the chip allows |
+| | `grf-mode` | on Intel, a register mode that the chip does not have |
+| | `residency` | on Intel, a group that one core cannot hold in its register mode |
+| `shared-memory` | `shared-memory` | too much static and dynamic shared memory together |
+| | `static-shared` | on CUDA, too much static shared memory |
+| `cluster` | `cluster-size` | a cluster that is too large for the chip, or for the kernel's launch bounds |
+| | `cluster-grid` | a grid that is not a multiple of the cluster |
+| | `cluster-shape` | a cluster that the kernel was not compiled for |
+| `cooperative` | `cooperative` | more groups than the cores hold at once |
+| `sub-group` | `sub-group` | a size of sub-group that the chip does not have |
+| | `sub-group-multiple` | on Intel, a group that is not a multiple of the sub-group that its kernel requires |
+| | `large-grf-sub-group` | on Intel, a sub-group that is too wide for a mode above 128 GRF |
+
+A core has four register files, which a group fills evenly, so its warps are rounded up to a multiple of four. In RDNA's
+CU mode a group has half a core, and they are rounded up to a multiple of two.
 
 The tests compare CUDA's verdicts and occupancy with `cuda_occupancy.h` on every chip, and with launches on both sides
 of each limit on an H100. They compare AMD's register limits with the occupancy that clang 19 reports. The Intel and
-Apple rows come from their sources alone.
+Apple rows rest on their cited sources alone.
 """
 
+import bisect
 import math
 import sys
 from collections.abc import Iterator
@@ -83,16 +92,14 @@ def most_threads(usage: Usage, chip: Chip) -> Geometry:
     def launch(steps: int) -> Geometry:
         return Geometry(groups, (steps * step, 1, 1), 0)
 
-    low, high = 1, min(chip.threads, usage.max_threads or chip.threads) // step
-    # A binary search that starts at the top, since most kernels take the largest size.
-    middle = high
-    while low < high:
-        if any(demand.is_broken for demand in _demands(launch(middle), usage, chip)):
-            high = middle - 1
-        else:
-            low = middle
-        middle = (low + high + 1) // 2
-    return launch(low)
+    def is_too_large(steps: int) -> bool:
+        return any(demand.is_broken for demand in _demands(launch(steps), usage, chip))
+
+    steps = min(chip.threads, usage.max_threads or chip.threads) // step
+    # Most kernels take the largest size, and need no search.
+    if is_too_large(steps):
+        steps = bisect.bisect_left(range(1, steps), True, key=is_too_large)
+    return launch(max(steps, 1))
 
 
 def card_problems(

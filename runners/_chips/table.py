@@ -1,10 +1,12 @@
-"""The chip table: a record type for each backend, and the reader of its rows, both chips.toml's and a project's.
+"""The chip table: a record type for each backend, and the reader of the rows in chips.toml and in a project's settings.
 
-A row starts from the chip that `like` names, or gives `backend` and every field. Only `large_cluster_groups`,
-`tensor_maps` and a CUDA chip's counts of cores may be left out, and then come from the built-in chip before its target.
-A row with a built-in name replaces ours. For example, `sm_90` with `like = "sm_90"` and `fewest_cores = 132` leaves out
-the cards that are smaller than an H100 SXM. Other rows that are like `sm_90` then start from that one, wherever it
-stands in the file.
+A row either starts from the chip that `like` names, or gives `backend` and every field. A CUDA row of the second kind
+may leave out `large_cluster_groups`, `tensor_maps`, `cores` and `fewest_cores`, which then come from the latest
+built-in chip that is no later than its target.
+
+A row with the name of a built-in chip replaces ours. For example, `sm_90` with `like = "sm_90"` and
+`fewest_cores = 132` leaves out the cards that are smaller than an H100 SXM. Any other row that is like `sm_90` then
+starts from the replacement, whichever of the two comes first in the file.
 
 A core is an SM, a compute unit (on RDNA, a work-group processor) or an Xe-core. The fields are these:
 
@@ -22,7 +24,7 @@ A core is an SM, a compute unit (on RDNA, a work-group processor) or an Xe-core.
 - On Intel, `cores`, `eus_per_core` and `threads_per_eu` give the full chip at 128 GRF, and `pci_ids` its cards.
 - `pipeline_threads` is the group that any Metal pipeline takes, whatever its registers.
 
-The rest change only the occupancy, so only a cooperative launch can fail by them:
+The other fields change only the occupancy, so they can fail only a cooperative launch:
 
 - `core_shared_bytes`, `core_warps`, `core_groups` and `core_barriers` (0 for no limit) are what one core holds.
 - A group gets shared memory in multiples of `shared_unit`, and the driver takes `reserved_shared_bytes` in each.
@@ -42,8 +44,8 @@ from kernelgate.runners._api.device import Triple
 FILE = Path(__file__).with_name("chips.toml")
 _NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,63}")
 _MAY_BE_ZERO = ("reserved_shared_bytes", "core_barriers")
-# A project's whole row may be older than these.
-_LATER_CUDA_FIELDS = ("large_cluster_groups", "tensor_maps", "cores", "fewest_cores")
+# A row that leaves these out gets those of the nearest built-in chip.
+_OPTIONAL_CUDA_FIELDS = ("large_cluster_groups", "tensor_maps", "cores", "fewest_cores")
 _LARGEST = (1 << 53) - 1
 
 
@@ -166,7 +168,7 @@ def find(name: str, known: Mapping[str, Chip]) -> Chip:
 def read_row(name: str, row: Any, known: Mapping[str, Chip]) -> Chip:
     """Build a chip from its TOML table, or raise `ChipError`.
 
-    A field is in the row, or comes from the `known` chip that `like` names. Only `_LATER_CUDA_FIELDS` have defaults.
+    A field is in the row, or comes from the `known` chip that `like` names. Only CUDA has optional fields.
     """
     if not _NAME.fullmatch(name):
         raise ChipError("a chip's name has up to 64 small letters, digits and `_.-`")
@@ -188,9 +190,9 @@ def read_row(name: str, row: Any, known: Mapping[str, Chip]) -> Chip:
         if key not in types or (key == "target" and kind is MetalChip):
             raise ChipError(f"a {backend} chip has no field {key!r}; it has {', '.join(types)}")
         values[key] = _value(key, value, types[key])
-    if kind is CudaChip and not values.keys() >= set(_LATER_CUDA_FIELDS):
+    if kind is CudaChip and not values.keys() >= set(_OPTIONAL_CUDA_FIELDS):
         nearest = _nearest_cuda_chip(values.get("target", ""))
-        values = {key: getattr(nearest, key) for key in _LATER_CUDA_FIELDS} | values
+        values = {key: getattr(nearest, key) for key in _OPTIONAL_CUDA_FIELDS} | values
     if missing := [key for key in types if key not in values]:
         raise ChipError(f"it lacks {', '.join(missing)}; give them, or start from another chip with `like`")
     if kind is not MetalChip and not kind.targets.fullmatch(values["target"]):

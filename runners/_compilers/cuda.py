@@ -17,9 +17,9 @@ from kernelgate.runners._images.symbols import unqualified_name
 from kernelgate.runners._sources.functions import is_name
 from kernelgate.runners._sources.sources import Source
 
-# Both compilers share this last step.
+# Both compilers end with ptxas, so nvcc would fail there too.
 _FROM_PTXAS = re.compile(r"^ptxas\b", re.MULTILINE)
-# A source that fails only to answer a question of ours is one that NVRTC takes.
+# `kernelgate mutate` asks which #if branches are live through an error of its own. That alone is no reason for nvcc.
 _ANSWER = re.compile(r"kernelgate_end\b.*\b1 error detected", re.DOTALL)
 _HOST_CODE = re.compile(r"JIT mode|__host__ function")
 _MISSING_HEADER = re.compile(r'(?:cannot|could not) open source file "([^"]+)"')
@@ -57,7 +57,7 @@ def compile_source(source: Source, target: str, cache: Path, expression: str | N
         if isinstance(refusal, CompileError) and (_FROM_PTXAS.search(refusal.log) or _ANSWER.search(refusal.log)):
             raise
         _require_nvcc(source, refusal)
-        # The name of a target that neither compiler knows is said best by the first.
+        # If neither compiler knows the target, NVRTC's message says so more clearly.
         if isinstance(refusal, UnavailableError) and not toolchain.builds_for(toolchain.nvcc(source.compiler), target):
             raise
     module = nvcc.compile_source(source, target, cache, expression)
@@ -84,7 +84,7 @@ def instances(source: Source, target: str, cache: Path) -> dict[str, Binary]:
 
 
 def parameters(source: Source, target: str, cache: Path, name: str, listed: Iterable[str]) -> list[Parameter] | None:
-    """Return the parameters of the kernel `name`, or None for a symbol or a name that the file's end does not see.
+    """Return the parameters of the kernel `name`, or None if that is a symbol or is not visible at the file's end.
 
     One compilation answers for all the kernels that are `listed` in the image, or that launchers are known to name.
     """

@@ -1,4 +1,4 @@
-"""Learn which headers a compiler reads beyond those that a source names outright."""
+"""Learn which headers a compiler reads beyond those that a source names directly."""
 
 import functools
 import os
@@ -16,7 +16,7 @@ from kernelgate.runners._sources.sources import Source
 
 #: A pattern for the environment variables that Intel's compiler and driver read.
 INTEL_VARIABLES = r"IGC_\w+|(NEO_)?Inject\w+BuildOptions"
-# Each round finds one more header at least. Only `__COUNTER__` and its like could go on for ever.
+# Each round finds at least one more header. Only `__COUNTER__` and its like could go on for ever.
 _MOST_ROUNDS = 200
 
 
@@ -46,8 +46,8 @@ def follow_macros(source: Source, cache: Path, key: object, compile: Callable[[S
             return
 
 
-def add_stand_ins(source: Source, toolkit: Sequence[str], release: str) -> None:
-    """Add the files of a source's folders that the toolkit's own headers would include."""
+def add_shadowing_headers(source: Source, toolkit: Sequence[str], release: str) -> None:
+    """Add the project's files that a header of the toolkit would include in place of the toolkit's own."""
     if source.includes_other_headers:
         names = _included_by(tuple(toolkit), release)
         folders = [folder for folder in source.search_folders if str(folder) not in toolkit and folder.is_dir()]

@@ -1,4 +1,8 @@
-"""HIP to AMD code objects through clang. Only to be measured, a kernel that uses just the basics needs no ROCm."""
+"""HIP to AMD code objects through clang.
+
+Code that is run needs ROCm. Gate 5 only measures code, so there a plain clang and our stand-ins for ROCm's headers do,
+as long as the kernel uses only the basics.
+"""
 
 import contextlib
 import functools
@@ -14,11 +18,11 @@ from kernelgate.runners._compilers import signatures
 from kernelgate.runners._compilers.cache import Compiled, cached
 from kernelgate.runners._compilers.errors import CompileError
 from kernelgate.runners._compilers.headers import follow_macros
-from kernelgate.runners._compilers.toolchain import Compiler
+from kernelgate.runners._compilers.toolchain import Compiler, dependencies
 from kernelgate.runners._compilers.tools import ToolRun, find_tool, run_tool
 from kernelgate.runners._errors import KernelFaultError, UnavailableError
-from kernelgate.runners._sources.mirror import readable
-from kernelgate.runners._sources.options import PATH_VARIABLES, command_words, words
+from kernelgate.runners._sources.mirror import compilable
+from kernelgate.runners._sources.options import PATH_VARIABLES, command_words
 from kernelgate.runners._sources.sources import Source
 
 _STAND_INS = Path(__file__).parent
@@ -106,7 +110,7 @@ def compile_source(source: Source, architecture: str, cache: Path, expression: s
     """Return a source's code object, and the symbol of the kernel that the C++ `expression` names, if given."""
 
     def build() -> Compiled:
-        with tempfile.TemporaryDirectory() as folder, readable(source) as plain:
+        with tempfile.TemporaryDirectory() as folder, compilable(source) as plain:
             return _compile(plain, architecture, expression, Path(folder))
 
     def run_probe(probe: Source) -> None:
@@ -130,10 +134,10 @@ def object_options(source: Source, own: Sequence[str], target: str) -> list[str]
 
 
 def parameters(source: Source, architecture: str, cache: Path, names: Sequence[str]) -> dict[str, list[Parameter]]:
-    """Ask for the parameters of kernels of a source that has compiled. A name that its end does not see is left out."""
+    """Return the parameters of a compiled source's kernels, but for those not visible at the end of the file."""
 
     def build() -> Compiled:
-        with tempfile.TemporaryDirectory() as folder, readable(source) as plain:
+        with tempfile.TemporaryDirectory() as folder, compilable(source) as plain:
             module = _as_ir(plain, architecture, _mentions(names), Path(folder))
         return b"", dict(re.findall(r"kernelgate_mentionILi(\d+)E(\w+)", module))
 
@@ -161,7 +165,7 @@ def _key(architecture: str) -> tuple[object, ...]:
 
 
 def _add_listed_headers(source: Source, architecture: str) -> None:
-    """Add what `clang -M` lists and the scan missed, such as a file that stands in for one of the toolkit's."""
+    """Add what `clang -M` lists and the scan missed, such as a file that shadows one of the toolkit's."""
     listing = _preprocess(source, architecture, "-M")
     program, has_rocm = _compiler()
     # LLVM's own headers are in lib/clang beside bin.
@@ -169,7 +173,7 @@ def _add_listed_headers(source: Source, architecture: str) -> None:
     own = {prefix / "lib", prefix / "include", _STAND_INS, *_SYSTEM_FOLDERS}
     if has_rocm:
         own.update(rocm_folders(rocm_compiler()))
-    files = {Path(name).resolve() for name in words(listing.output.replace("\\\n", " ")) if name.startswith("/")}
+    files = {path.resolve() for path in dependencies(listing.output, Path()) if path.is_absolute()}
     missed = {path for path in files - source.headers.keys() if path.is_file() and own.isdisjoint(path.parents)}
     if missed:
         source.learn(more_headers=tuple(sorted(missed.union(source.learned.more_headers))))
@@ -178,7 +182,7 @@ def _add_listed_headers(source: Source, architecture: str) -> None:
 def _preprocess(source: Source, architecture: str, option: str) -> ToolRun:
     with tempfile.TemporaryDirectory() as folder:
         command = _command(source, architecture, "", Path(folder))
-        return run_tool([*command, option, "input"], Path(folder), is_whole=True)
+        return run_tool([*command, option, "input"], Path(folder), in_full=True)
 
 
 def _command(source: Source, architecture: str, addition: str, folder: Path) -> list[str]:

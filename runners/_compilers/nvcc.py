@@ -18,7 +18,7 @@ from kernelgate.runners._images.symbols import name_of, unqualified_name
 from kernelgate.runners._sources.functions import is_name
 from kernelgate.runners._sources.sources import Source
 
-# Host code alone mentions each kernel, which instantiates it and leaves the image as the project would build it.
+# We name each kernel from host code only. That instantiates it, and leaves the image as the project would build it.
 _PRELUDE = f"""{signatures.PRELUDE}
 template <int, class, class kg_F, kg_F kg_kernel> kg_F kernelgate_mention() {{ return kg_kernel; }}
 """

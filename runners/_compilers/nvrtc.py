@@ -17,10 +17,10 @@ from kernelgate.runners._api.device import Parameter
 from kernelgate.runners._compilers import signatures
 from kernelgate.runners._compilers.cache import Compiled, cached
 from kernelgate.runners._compilers.errors import CompileError
-from kernelgate.runners._compilers.headers import add_stand_ins, follow_macros
+from kernelgate.runners._compilers.headers import add_shadowing_headers, follow_macros
 from kernelgate.runners._errors import UnavailableError
 from kernelgate.runners._extras import missing_package
-from kernelgate.runners._sources.mirror import readable
+from kernelgate.runners._sources.mirror import compilable
 from kernelgate.runners._sources.options import located
 from kernelgate.runners._sources.sources import Source
 
@@ -83,7 +83,7 @@ def compile_source(source: Source, architecture: str, cache: Path, *expressions:
     """Compile a source, with the kernels that C++ expressions name."""
 
     def build() -> Compiled:
-        with readable(source) as plain:
+        with compilable(source) as plain:
             program = _compile(plain, source.text, architecture, expressions)
         return program.data, (program.symbols, program.ptx)
 
@@ -100,7 +100,7 @@ def parameters(source: Source, architecture: str, cache: Path, names: Sequence[s
 
     def build() -> Compiled:
         probes = [f"kernelgate_probe_of<{index}, {signatures.codes_of(name)}>" for index, name in enumerate(names)]
-        with readable(source) as plain:
+        with compilable(source) as plain:
             return b"", _compile(plain, f"{source.text}\n{_PROBE}", architecture, probes).symbols
 
     _learn_headers(source, architecture, cache)
@@ -110,7 +110,7 @@ def parameters(source: Source, architecture: str, cache: Path, names: Sequence[s
 
 def _learn_headers(source: Source, architecture: str, cache: Path) -> None:
     source.learn_environment(r"NVRTC_\w+_FLAGS|NV_NVVM_VERSION")
-    add_stand_ins(source, _toolkit_folders(), version())
+    add_shadowing_headers(source, _toolkit_folders(), version())
     key = (version(), _toolkit_folders(), architecture)
     follow_macros(source, cache, key, lambda probe: _compile(probe, probe.text, architecture, []))
 

@@ -18,7 +18,7 @@ from kernelgate.runners._compilers.cache import Compiled, cached_by, entry_path,
 from kernelgate.runners._compilers.errors import CompileError
 from kernelgate.runners._compilers.pytorch import PyTorch
 from kernelgate.runners._compilers.toolchain import Compiler
-from kernelgate.runners._compilers.tools import run_tool
+from kernelgate.runners._compilers.tools import LOG_CHARACTERS, run_tool
 from kernelgate.runners._errors import KernelFaultError, UnavailableError
 from kernelgate.runners._platform import processor_features
 from kernelgate.runners._sources.files import decode, file_sha256
@@ -27,9 +27,8 @@ from kernelgate.runners._sources.options import command_words
 from kernelgate.runners._sources.sources import CUDA_SUFFIXES, Source
 
 _ADDITION = "kernelgate-addition-"
-_LOG_CHARACTERS = 6000
 _LINK_OPTION = re.compile(r"(?!-lineinfo$)-[lL].*|-Wl,.*|-Xlinker.*|[^-].*\.(a|o|so(\.\d+)*)")
-_ARCHITECTURE = re.compile(r"-(arch|gencode)\b|--(gpu-architecture|generate-code)\b")
+_ARCHITECTURE = re.compile(r"-(arch|gencode|code)\b|--(gpu-architecture|generate-code|gpu-code)\b")
 _CANNOT_BUILD = re.compile(
     r"Unsupported gpu architecture.*|unsupported (GNU|clang) version.*|Failed to preprocess host compiler.*"
     r"|Unsupported \.version.*|invalid target ID.*|No space left on device|.*(Killed signal|died due to signal 9).*"
@@ -72,7 +71,7 @@ def compile_object(
     try:
         return _compile_against(None, source, target, cache, prelude, additions, has_types=True)
     except CompileError as error:
-        # Only the compiler can tell whether an #if lets such a header in, and it stops there at once.
+        # Only the compiler can tell whether an #if lets a header of PyTorch's in. If so, the first try stops there.
         if not any(name in error.log for name in pytorch.headers_named_by(source)):
             raise
     if hip_clang.is_target(target):
@@ -104,18 +103,28 @@ def _compile_against(
     ]
     processor = _processor() if any("native" in word for word in command) else platform.machine()
     wheels = [*(torch.include_folders if torch else ()), *(toolchain.wheel_folders(compiler) if is_nvcc else ())]
-    # As for NVRTC, headers may lie in these folders. Here they come last, so that none hides one of the system's.
+    # NVRTC searches these folders too. Here they come last, so that no file in them hides a header of the system's.
     nearby = [source.path.parent, *([source.current_folder] if source.finds_other_headers else [])]
-    last = [*([] if source.project else nearby), *wheels]
+    late_folders = [*([] if source.project else nearby), *wheels]
     key = (
-        *("object", compiler, host, processor, command, last, source.path, source.base, source.learned.variables),
-        # The scan notices a new header that would hide one of the compiler's list.
+        *(
+            "object",
+            compiler,
+            host,
+            processor,
+            command,
+            late_folders,
+            source.path,
+            source.base,
+            source.learned.variables,
+        ),
+        # Our own scan notices a new header that would now be found in place of one that the compiler listed.
         *(source.scanned_digest, prelude, tuple(additions)),
     )
 
     def build() -> Compiled:
         started = time.time()
-        data, rejected, read, ptx = _compile(source, command, last, prelude, additions, is_nvcc=is_nvcc)
+        data, rejected, read, ptx = _compile(source, command, late_folders, prelude, additions, is_nvcc=is_nvcc)
         # A file that was saved meanwhile may not be what the compiler saw.
         digests = {str(path): "" if started < path.stat().st_mtime < time.time() else _digest(path) for path in read}
         packed = [base64.b64encode(zlib.compress(each, 1)).decode() for each in ptx]
@@ -141,7 +150,7 @@ def _compile_against(
         *(toolchain.toolkit_folders(compiler, "include") if is_nvcc else ()),
         *(hip_clang.rocm_folders(compiler) if is_hip else ()),
     ]
-    own = [path for path in map(Path, record["read"]) if path != source.path and not _is_tools(path, tools)]
+    own = [path for path in map(Path, record["read"]) if path != source.path and not _is_of_toolchain(path, tools)]
     source.learn(listed_headers=tuple(sorted(own)))
     return ObjectFile(data, compiler, record["rejected"], torch, record["ptx"])
 
@@ -153,8 +162,7 @@ def link_options(source: Source) -> list[str]:
 
 def architecture_options(source: Source, target: str) -> list[str]:
     """Return the options that make nvcc build for a target, or those that the source has for that."""
-    words = command_words(source.options, source.base)
-    if own := [word for word in words if _ARCHITECTURE.match(word) or word.startswith(("-code", "--gpu-code"))]:
+    if own := list(filter(_ARCHITECTURE.match, command_words(source.options, source.base))):
         return own
     chosen = source.target_for(target)
     return [f"-gencode=arch={chosen.replace('sm_', 'compute_')},code={chosen}"]
@@ -171,21 +179,28 @@ def _options(source: Source, target: str | None, torch: PyTorch | None, *, has_t
         # pybind11 needs all of Python's API. The macro only hides declarations.
         own = [word for word in own if not word.startswith("-DPy_LIMITED_API")]
         own = [*torch.options(own, for_nvcc=bool(target), has_project=bool(source.project)), *own]
-    ours = ["-fPIC", "-g2" if has_types else "-g0", "-fno-lto"]
+    debug = "-g2" if has_types else "-g0"
+    ours = ["-fPIC", debug, "-fno-lto"]
     if target is None:
         return [*level, *own, *ours, "-w"]
     if hip_clang.is_target(target):
-        return [*hip_clang.object_options(source, own, target), "-fPIC", "-Xarch_host", ours[1], "-w"]
+        return [*hip_clang.object_options(source, own, target), "-fPIC", "-Xarch_host", debug, "-w"]
     architecture = [word for word in architecture_options(source, target) if word not in own]
     return [*level, *own, *architecture, f"-Xcompiler={','.join(ours)}", "-w"]
 
 
 def _compile(
-    source: Source, command: list[str], last: list[Path], prelude: str, additions: Sequence[str], *, is_nvcc: bool
+    source: Source,
+    command: list[str],
+    late_folders: list[Path],
+    prelude: str,
+    additions: Sequence[str],
+    *,
+    is_nvcc: bool,
 ) -> tuple[bytes, dict[str, str], list[Path], list[bytes]]:
     """Run the compiler, and again without each addition that it rejects.
 
-    Return the object, those additions, its inputs and its PTX.
+    Return the object, the log for each rejected addition, the files that were read, and the PTX.
     """
     rejected: dict[str, str] = {}
     with tempfile.TemporaryDirectory(prefix="kernelgate-") as temporary, _with_edited_headers(source) as mirror:
@@ -198,7 +213,7 @@ def _compile(
         # nvcc cuts the host compiler's options at spaces and commas, so it gets links to these folders.
         named = [("-iquote", (mirror or source).path.parent)] if is_copy else []
         search = [f"-I{each}" for each in mirror.include_folders[1:]] if mirror else []
-        for index, (option, each) in enumerate([*named, *(("-idirafter", each) for each in last)]):
+        for index, (option, each) in enumerate([*named, *(("-idirafter", each) for each in late_folders)]):
             (folder / f"link{index}").symlink_to(each)
             search.append(f"{'-Xcompiler=' if is_nvcc else ''}{option}{folder}/link{index}")
         outputs = ["-MD", "-MF", str(folder / "read"), "-c", str(unit), "-o", str(folder / "object")]
@@ -207,7 +222,7 @@ def _compile(
             kept = {index: text for index, text in enumerate(additions) if text not in rejected}
             lines = [f'#line 1 "{_ADDITION}{index}"\n{text}' for index, text in kept.items()]
             unit.write_text("\n".join([start, prelude if kept else "", *lines, ""]), "utf-8", "surrogateescape")
-            status, log = run_tool([command[0], *search, *command[1:], *outputs], source.base, is_whole=True)
+            status, log = run_tool([command[0], *search, *command[1:], *outputs], source.base, in_full=True)
             if not status:
                 break
             log = re.sub(rf"{re.escape(str(folder))}/(link\d+|unit)/", "", log)
@@ -216,8 +231,8 @@ def _compile(
                 raise UnavailableError(f"{Path(command[0]).name} cannot build {source.path.name} here: {cause[0]}")
             blamed = kept.keys() & map(int, re.findall(rf"{_ADDITION}(\d+)", log))
             if not blamed:
-                raise CompileError(source.path.name, log[:_LOG_CHARACTERS])
-            rejected |= {kept[index]: _about(log, f"{_ADDITION}{index}") for index in blamed}
+                raise CompileError(source.path.name, log[:LOG_CHARACTERS])
+            rejected |= {kept[index]: _paragraphs_about(log, f"{_ADDITION}{index}") for index in blamed}
         if not (folder / "read").is_file() or not (folder / "object").is_file():
             raise CompileError(source.path.name, "an option keeps the compiler from writing an object file")
         rules = (folder / "read").read_text(errors="surrogateescape")
@@ -252,10 +267,10 @@ def _is_utf_8(data: bytes) -> bool:
     return json.detect_encoding(data).startswith("utf-8")
 
 
-def _about(log: str, name: str) -> str:
+def _paragraphs_about(log: str, name: str) -> str:
     """Keep the paragraphs of a log that mention an addition."""
     parts = [part for part in log.split("\n\n") if re.search(rf"{name}\b", part)]
-    return re.sub(rf"{_ADDITION}\d+(\(\d+\)|:\d+(:\d+)?)?", "the launcher", "\n".join(parts))[:_LOG_CHARACTERS]
+    return re.sub(rf"{_ADDITION}\d+(\(\d+\)|:\d+(:\d+)?)?", "the launcher", "\n".join(parts))[:LOG_CHARACTERS]
 
 
 def _is_fresh(record: dict[str, dict[str, str]]) -> bool:
@@ -269,7 +284,7 @@ def _digest(path: Path) -> str:
         return ""
 
 
-def _is_tools(path: Path, folders: Sequence[Path]) -> bool:
+def _is_of_toolchain(path: Path, folders: Sequence[Path]) -> bool:
     # With -ccbin, the host compiler is not the one that we asked for its folders.
     return any(map(path.is_relative_to, folders)) or bool(re.search(r"/(include/c\+\+|lib/gcc|lib/clang)/", str(path)))
 

@@ -11,7 +11,7 @@ from kernelgate.runners._compilers.errors import CompileError
 from kernelgate.runners._compilers.headers import INTEL_VARIABLES, follow_macros
 from kernelgate.runners._compilers.tools import find_tool, run_tool
 from kernelgate.runners._errors import UnavailableError
-from kernelgate.runners._sources.mirror import readable
+from kernelgate.runners._sources.mirror import compilable
 from kernelgate.runners._sources.sources import Source
 
 
@@ -33,7 +33,7 @@ def compile_source(source: Source, device: str, cache: Path) -> bytes:
     """Return the zebin of an OpenCL C or SPIR-V file for the chip that ocloc calls `device`."""
 
     def build() -> Compiled:
-        with tempfile.TemporaryDirectory() as folder, readable(source) as plain:
+        with tempfile.TemporaryDirectory() as folder, compilable(source) as plain:
             return _compile(plain, device, Path(folder)), None
 
     def run_probe(probe: Source) -> None:
@@ -58,7 +58,7 @@ def _compile(source: Source, device: str, folder: Path, *, is_probe: bool = Fals
         (folder / f"include{number}").symlink_to(included)
         options += ["-I", f"include{number}"]
     command += ["-output", "out", "-output_no_suffix", "-options", " ".join(options)]
-    result = run_tool(command, folder, is_whole=is_probe)
+    result = run_tool(command, folder, in_full=is_probe)
     built = [path for path in (folder / "out", folder / "out.bin") if path.is_file()]
     if not result.status and built:
         return built[0].read_bytes()

@@ -17,7 +17,7 @@ from kernelgate.runners._compilers.errors import CompileError
 from kernelgate.runners._compilers.headers import INTEL_VARIABLES, follow_macros
 from kernelgate.runners._errors import KernelFaultError
 from kernelgate.runners._images import spirv
-from kernelgate.runners._sources.mirror import readable
+from kernelgate.runners._sources.mirror import compilable
 from kernelgate.runners._sources.sources import Source
 
 _INTEGER_SIZES = {"char": 1, "short": 2, "int": 4, "long": 8}
@@ -67,15 +67,19 @@ def takes_spirv(device: Any) -> bool:
         return False
 
 
-def compile_behind(queue: Any, source: Source, prelude: str) -> None:
+def compile_with_prelude(queue: Any, source: Source, prelude: str) -> None:
     """Compile a source with some text before it, only to see whether that raises `CompileError`."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", cl.CompilerWarning)
         _compile(queue, source, f"{prelude}#line 1\n{source.text}")
 
 
+def _key(device: Any) -> tuple[str, str, str]:
+    return device.name, device.version, device.driver_version
+
+
 def _from_spirv(queue: Any, source: Source, cache: Path) -> Built:
-    device, name = queue.device, source.path.name
+    name = source.path.name
     signatures = spirv.signatures(source.data, name)
 
     def compile() -> Compiled:
@@ -85,13 +89,11 @@ def _from_spirv(queue: Any, source: Source, cache: Path) -> Built:
             raise CompileError(name, str(error)) from None
         return bytes(program.binaries[0]), None
 
-    binary, _ = cached(cache, source, (device.name, device.version, device.driver_version), compile)
+    binary, _ = cached(cache, source, _key(queue.device), compile)
     return Built(load_binary(queue, binary, name), binary, signatures)
 
 
 def _from_source(queue: Any, source: Source, cache: Path) -> Built:
-    device = queue.device
-
     def compile() -> Compiled:
         program = _compile(queue, source, source.text)
         signatures = {
@@ -100,10 +102,10 @@ def _from_source(queue: Any, source: Source, cache: Path) -> Built:
         }
         return bytes(program.binaries[0]), signatures
 
-    key = (device.name, device.version, device.driver_version)
+    key = _key(queue.device)
     follow_macros(source, cache, key, lambda probe: _compile_plain(queue, probe, probe.text))
     binary, signatures = cached(cache, source, key, compile)
-    program = cl.Program(queue.context, [device], [binary]).build() if signatures else None
+    program = cl.Program(queue.context, [queue.device], [binary]).build() if signatures else None
     return Built(program, binary, {name: [Parameter(*row) for row in rows] for name, rows in signatures.items()})
 
 
@@ -122,7 +124,7 @@ def assumed_alignment(source: Source) -> int:
 
 
 def _compile(queue: Any, source: Source, text: str) -> Any:
-    with readable(source) as plain:
+    with compilable(source) as plain:
         return _compile_plain(queue, plain, text)
 
 

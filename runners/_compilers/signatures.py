@@ -1,4 +1,7 @@
-"""Have a compiler spell a kernel's parameter types into a symbol."""
+"""Learn a kernel's parameter types from its compiler.
+
+We append a template whose arguments encode each parameter's kind and size, and read them back from its mangled name.
+"""
 
 import re
 from typing import Any
@@ -15,8 +18,8 @@ _SCALARS = {
 }
 
 
-def unclashing(code: str) -> str:
-    """Give each name that starts with $ a prefix, since code that follows a source meets all of its macros."""
+def prefixed(code: str) -> str:
+    """Turn each `$name` into `kg_name`, since code that we append to a source must not clash with its macros."""
     return code.replace("$", "kg_")
 
 
@@ -26,7 +29,7 @@ _KIND_OF_SCALARS = "".join(
     for type in types
 )
 #: C++ in which `codes_of(name)` is a type with one template argument for each parameter's kind and size.
-PRELUDE = unclashing(
+PRELUDE = prefixed(
     """
 struct __half;
 struct __nv_bfloat16;

@@ -1,4 +1,4 @@
-"""Find nvcc and the host's C and C++ compilers, and read what they print."""
+"""Find nvcc and the host's C and C++ compilers, and ask them for their folders and a file's dependencies."""
 
 import functools
 import os
@@ -63,7 +63,7 @@ def builds_for(compiler: Compiler, target: str) -> bool:
 @functools.cache
 def toolkit_of(compiler: Compiler) -> Path:
     """Return the folder of nvcc's toolkit. The program may be a link or a script that lies elsewhere."""
-    plan = run_tool([compiler.program, "--dryrun", "-E", "-x", "cu", os.devnull], is_whole=True).output
+    plan = run_tool([compiler.program, "--dryrun", "-E", "-x", "cu", os.devnull], in_full=True).output
     top = re.search(r"^#\$ TOP=(.*)", plan, re.MULTILINE)
     return Path(top[1].strip() if top else Path(compiler.program).resolve().parent.parent).resolve()
 
@@ -89,7 +89,7 @@ def system_folders(compiler: Compiler) -> list[Path]:
     unset = [word for name in PATH_VARIABLES for word in ("-u", name)]
     folders = []
     for language in ("c", "c++"):
-        log = run_tool(["env", *unset, compiler.program, "-E", "-v", "-x", language, os.devnull], is_whole=True).output
+        log = run_tool(["env", *unset, compiler.program, "-E", "-v", "-x", language, os.devnull], in_full=True).output
         listing = log.partition("<...> search starts here:")[2].partition("End of search list")[0]
         folders += [Path(line.strip()).resolve() for line in listing.splitlines() if line.strip()]
     return folders

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from kernelgate.runners._errors import UnavailableError
 
-_SHOWN_CHARACTERS = 6000
+#: How much of a compiler's log goes into a message.
+LOG_CHARACTERS = 6000
 # These edit a command line behind our back.
 _IGNORED = ("CCC_OVERRIDE_OPTIONS",)
 # The variable that names a vendor's toolkit, its usual place, and its programs' folder.
@@ -48,8 +49,8 @@ def find_tool(name: str) -> str:
     return os.path.abspath(found)
 
 
-def run_tool(command: Sequence[str | Path], folder: Path | None = None, *, is_whole: bool = False) -> ToolRun:
-    """Run a program in `folder`. That folder is removed from its output, which is cut short unless `is_whole`."""
+def run_tool(command: Sequence[str | Path], folder: Path | None = None, *, in_full: bool = False) -> ToolRun:
+    """Run a program in `folder`. That folder is removed from its output, which is cut short unless `in_full`."""
     try:
         process = subprocess.run(
             command,
@@ -65,7 +66,7 @@ def run_tool(command: Sequence[str | Path], folder: Path | None = None, *, is_wh
     output = process.stdout.decode(errors="replace").replace("\0", "")
     if folder is not None:
         output = output.replace(f"{folder}/", "")
-    return ToolRun(process.returncode, output.strip()[: None if is_whole else _SHOWN_CHARACTERS])
+    return ToolRun(process.returncode, output.strip()[: None if in_full else LOG_CHARACTERS])
 
 
 def _toolkit_folders(name: str) -> list[str]:

@@ -57,12 +57,12 @@ class ChipDevice(ImageDevice):
             multiprocessors=chip.cores if isinstance(chip, CudaChip) else None,
         )
         self._pipelines = pipelines
-        self._overrides = planted
+        self._planted = planted
 
     def load(self, source: Source, cache: Path) -> "ChipImage":
         if source.path.suffix == ".metal":
             return _MetalImage(source, self.chip, self._pipelines)
-        return _CompiledImage(source, self.chip, cache, self._overrides)
+        return _CompiledImage(source, self.chip, cache, self._planted)
 
     def allocate(self, *request: object) -> NoReturn:
         raise UnavailableError(f"{self.chip.name} is not here")
@@ -105,7 +105,7 @@ class _CompiledImage(ChipImage):
     """An image whose resources are read from its machine code, which is compiled first if need be."""
 
     def __init__(self, source: Source, chip: Chip, cache: Path, planted: Mapping[str, Any]) -> None:
-        self._source, self._chip, self._cache, self._overrides = source, chip, cache, planted
+        self._source, self._chip, self._cache, self._planted = source, chip, cache, planted
         self.compilers, self.digests = set(), {}
         with self._translating_errors():
             self._codes, self._usages, self._ptx = self._build(None)[0]
@@ -132,7 +132,7 @@ class _CompiledImage(ChipImage):
             return None
         if any(usage.unlinked for usage in found):
             raise UnavailableError(f"{name} calls code that is not linked yet, so its resources are not final")
-        overridden = [replace(usage, **self._overrides) for usage in found]
+        overridden = [replace(usage, **self._planted) for usage in found]
         return ChipFunction(name, overridden, self._parameters(name, found[0]))
 
     def _find(self, name: str) -> list[Usage]:

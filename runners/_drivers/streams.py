@@ -1,4 +1,4 @@
-"""Hold a stream of CUDA's or HIP's back, from the host. No kernel spins for it, so other streams have the whole GPU."""
+"""Pause a CUDA or HIP stream from the host. No kernel spins meanwhile, so other streams have the whole GPU."""
 
 import contextlib
 import ctypes
@@ -16,9 +16,9 @@ _SEMAPHORE_BYTES = 64
 _ALIGNMENT = 128
 # Longer than a launcher takes to reach its next launch.
 _HOLD_MICROSECONDS = 2_000
-# For host code that itself waits for the paused stream.
+# A pause ends after this long, in case host code itself waits for the paused stream.
 _MOST_PAUSE_SECONDS = 2.0
-# For work on a stream that we cannot wait for, once the GPU has turned to this process.
+# Time for work on non-blocking streams, which we cannot wait for, to run.
 _GRACE_SECONDS = 0.05
 _POLL_SECONDS = 0.001
 
@@ -60,7 +60,10 @@ class Stream(ABC):
 
     @contextlib.contextmanager
     def alone_with(self, blocks: Sequence[Block], device: Device) -> Iterator[None]:
-        """Zero the blocks, and restore them after a pause. Keep what this stream's work then leaves in them."""
+        """Let only the work that is queued on this stream meanwhile see the blocks' data, and change it.
+
+        The blocks hold zeros while the stream is paused. Then the stream restores them, runs that work, and saves them.
+        """
         filled = [block for block in blocks if block.nbytes]
         copies = [device.allocate(block.nbytes, Placement.GUARDED, _ALIGNMENT, None) for block in filled]
         self._copy_all(copies, filled)

@@ -15,7 +15,7 @@ from kernelgate.runners._compilers.pytorch import PyTorch
 from kernelgate.runners._errors import KernelFaultError, UnavailableError
 from kernelgate.runners._host_code import pointers
 from kernelgate.runners._host_code.linking import link
-from kernelgate.runners._host_code.pointers import Pointer
+from kernelgate.runners._host_code.pointers import FunctionPointer
 from kernelgate.runners._libraries import dwarf, lookup
 from kernelgate.runners._libraries.loading import Library
 from kernelgate.runners._libraries.lookup import Callee
@@ -27,7 +27,7 @@ _MOST_SUGGESTIONS = 5
 
 
 class NotBuiltError(UnavailableError):
-    """A launcher names a function that no one foresaw, so the library must be built again with it."""
+    """A launcher computes a name that the build did not include, so the library must be built again with it."""
 
     def __init__(self, name: str) -> None:
         super().__init__(f"{name} was first named when the library could no longer be built again")
@@ -40,9 +40,9 @@ class Unit:
 
     source: Source
     built: ObjectFile
-    tried: dict[str, list[Pointer]]
+    tried: dict[str, list[FunctionPointer]]
 
-    def accepted(self, name: str) -> list[Pointer]:
+    def accepted(self, name: str) -> list[FunctionPointer]:
         return [each for each in self.tried[name] if each.code not in self.built.rejected]
 
 
@@ -85,7 +85,7 @@ class BuiltLibrary:
     def tensor_functions(self, library: Library, name: str) -> tuple[list[TensorFunction], bool]:
         """Return the overloads of a name that have tensors, and whether it has others, which `find` returns."""
         unit = self._unit_with(name)
-        found = [(_held(library, each.variable), _caller(library, unit, each)) for each in unit.accepted(name)]
+        found = [(_read_pointer(library, each.variable), _caller(library, unit, each)) for each in unit.accepted(name)]
         return [TensorFunction(*each) for each in found if each[1]], not all(caller for _, caller in found)
 
     def find(self, library: Library, name: str) -> Sequence[Callee]:
@@ -94,7 +94,7 @@ class BuiltLibrary:
         found: dict[tuple[str, int], _Pointed] = {}
         plain = [each for each in unit.accepted(name) if not _caller(library, unit, each)]
         for pointer in sorted(plain, key=lambda each: not each.is_direct):
-            address = _held(library, pointer.variable)
+            address = _read_pointer(library, pointer.variable)
             if pointed := dwarf.through_pointer(self.path, pointer.variable):
                 prototype, types = pointed
                 declaration = f"{pointer.function}({types})"
@@ -116,13 +116,12 @@ class BuiltLibrary:
         return unit
 
 
-def _held(library: Library, variable: str) -> int:
-    """Read an exported pointer."""
+def _read_pointer(library: Library, variable: str) -> int:
     return ctypes.c_void_p.from_address(library.address(variable)).value or 0
 
 
-def _caller(library: Library, unit: Unit, pointer: Pointer) -> int:
-    return _held(library, pointer.tensor_caller) if unit.built.pytorch else 0
+def _caller(library: Library, unit: Unit, pointer: FunctionPointer) -> int:
+    return _read_pointer(library, pointer.tensor_caller) if unit.built.pytorch else 0
 
 
 def compile_unit(source: Source, names: Iterable[str], target: str | None, cache: Path) -> Unit:

@@ -1,4 +1,4 @@
-"""Hear from a library that we have built: of a symbol that it lacks, and of its calls to the stand-in runtime."""
+"""Receive callbacks from a library that we have built: when it uses a missing symbol, or the stand-in runtime."""
 
 import contextlib
 import ctypes

@@ -1,4 +1,4 @@
-"""Link objects into a library that loads, whatever symbols it lacks. Using one of those ends the check."""
+"""Link objects into a library that loads even if it lacks symbols. Only a use of such a symbol fails the check."""
 
 import hashlib
 import mmap
@@ -16,7 +16,7 @@ from kernelgate.runners._compilers.cache import Compiled, cached_by
 from kernelgate.runners._compilers.errors import CompileError
 from kernelgate.runners._compilers.objects import ObjectFile, architecture_options, link_options
 from kernelgate.runners._compilers.pytorch import PyTorch
-from kernelgate.runners._compilers.tools import run_tool
+from kernelgate.runners._compilers.tools import LOG_CHARACTERS, run_tool
 from kernelgate.runners._host_code.support import compile_support
 from kernelgate.runners._images import elf
 from kernelgate.runners._images.elf import Elf
@@ -30,7 +30,6 @@ from kernelgate.runners._sources.sources import Source
 # As GNU's linkers, lld and mold word it.
 _UNDEFINED = re.compile(r"undefined (?:reference to [`']|(?:hidden )?symbol: )([\w.$]+)")
 _CUDA_CALL = re.compile(r"(__)?cuda[A-Z].*|cu[A-Z].*|(cublas|cudnn|cufft|curand|cusolver|cusparse|nccl|nvrtc)[A-Z].*")
-# The interpreter defines these, and no library that could be linked.
 _PYTHONS = re.compile(r"_?Py[A-Z_]\w*")
 _RELOCATABLE = re.compile(r"--?(rdc|relocatable-device-code)=true")
 _PER_THREAD = re.compile(r"_pt(sz|ds)$")
@@ -38,9 +37,8 @@ _RUNTIME = re.compile(r"lib(cuda|cudart|cudart_static|nvrtc|amdhip64)\.(so|a).*"
 _HIP_RUNTIME = re.compile(r"libamdhip64\.so.*")
 # These also choose a library when they are given to the link.
 _NEEDED_TO_LINK = re.compile(r"-f(openmp.*|sanitize=.*)|-pthread|-stdlib=.*|--(target|gcc-toolchain)=.*")
-_MOST_LOG_CHARACTERS = 6000
 _SYMBOL_TABLE, _SYMBOL_BYTES, _INFO_OFFSET = ENUM_SH_TYPE_BASE["SHT_SYMTAB"], 24, 4
-# Room for a missing array, so that an element of it is not taken for something else.
+# Each missing symbol gets this much unreadable memory, so that an access to an array's element is traced to that array.
 _MOST_ARRAY_BYTES, _MOST_MISSING_BYTES = 1 << 20, 1 << 28
 
 _MISSING = """
@@ -60,6 +58,12 @@ class Linked:
 
     data: bytes
     inputs: list[Path]
+
+
+class _LinkError(CompileError):
+    def __init__(self, name: str, log: str) -> None:
+        super().__init__(name, log[:LOG_CHARACTERS])
+        self.undefined: set[str] = set(_UNDEFINED.findall(log))
 
 
 def link(
@@ -101,33 +105,36 @@ def link(
 
     def build() -> Compiled:
         missing: list[str] = []
-        checks = [f"{passing}--no-undefined"]
-        with tempfile.TemporaryDirectory(prefix="kernelgate-") as folder:
-            while True:
-                stubs, aliases = _stubs(missing, parts[-1] if is_recorded else None, cache)
-                files = [Path(folder, f"{index}.o") for index in range(len(parts) + len(stubs))]
-                for file, data in zip(files, (*parts, *stubs), strict=True):
-                    file.write_bytes(data)
-                words = [
-                    *map(str, files),
-                    *options,
-                    *checks,
-                    *(passing + each for each in aliases),
-                    "-lm",
-                    "-o",
-                    f"{folder}/out",
-                ]
-                status, log = run_tool([*command, *words], base, is_whole=True)
-                if not status:
-                    return Path(folder, "out").read_bytes(), None
-                if not checks or not (new := set(_UNDEFINED.findall(log)).difference(missing)):
-                    raise CompileError(name, log.replace(f"{folder}/", "")[:_MOST_LOG_CHARACTERS])
-                ours = sorted(each for each in new if not (torch and _PYTHONS.fullmatch(each)))
-                missing, checks = [*missing, *ours], checks if ours else []
+        # Each failed link names the undefined symbols, and the next one defines them.
+        strict = [f"{passing}--no-undefined"]
+        while True:
+            stubs, aliases = _stubs(missing, parts[-1] if is_recorded else None, cache)
+            words = [*options, *strict, *(passing + each for each in aliases), "-lm"]
+            try:
+                return _run_linker(command, [*parts, *stubs], words, base, name), None
+            except _LinkError as error:
+                if not strict or not (new := error.undefined.difference(missing)):
+                    raise
+            ours = sorted(each for each in new if not (torch and _PYTHONS.fullmatch(each)))
+            missing += ours
+            # Only Python's own symbols are left, which the interpreter defines when the library loads.
+            if not ours:
+                strict = []
 
     digests = [*(hashlib.sha256(data).hexdigest() for data in parts), *map(file_sha256, inputs)]
     key = ("library", _MISSING, command, options, digests, torch, os.environ.get("LIBRARY_PATH"))
     return Linked(cached_by(cache, key, build)[0], inputs)
+
+
+def _run_linker(command: list[str], objects: Sequence[bytes], options: list[str], base: Path, name: str) -> bytes:
+    with tempfile.TemporaryDirectory(prefix="kernelgate-") as folder:
+        files = [Path(folder, f"{index}.o") for index in range(len(objects))]
+        for file, data in zip(files, objects, strict=True):
+            file.write_bytes(data)
+        status, log = run_tool([*command, *files, *options, "-o", f"{folder}/out"], base, in_full=True)
+        if status:
+            raise _LinkError(name, log.replace(f"{folder}/", ""))
+        return Path(folder, "out").read_bytes()
 
 
 def _host_command(sources: Sequence[Source], objects: Sequence[ObjectFile]) -> list[str]:
@@ -233,8 +240,8 @@ def _stubs(missing: Sequence[str], runtime: bytes | None, cache: Path) -> tuple[
 def _weakened(data: bytes) -> bytes:
     """Make two kinds of an object's symbols weak.
 
-    A missing thread-local variable may then stay undefined, since no guarded page can stand for one. And the static of
-    a template or an inline function is then the library's own, where gcc would have all of a process's builds share it.
+    One is a missing thread-local variable. It must stay undefined, since no unreadable page can take its place. The
+    other is the static variable of a template or an inline function, which gcc has all libraries in a process share.
     """
     image, patched = Elf(Span.of(data, "an object")), bytearray(data)
     for index, table in enumerate(image.sections):

@@ -1,6 +1,7 @@
 """Write the code that exports a pointer to each host function that a launcher names.
 
-Taking its address instantiates a template, keeps a static function, and holds either to the usual calling convention.
+Taking a function's address instantiates it if it is a template. If it is static, that keeps the compiler from dropping
+it, or from changing its calling convention.
 """
 
 import hashlib
@@ -9,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernelgate.runners._compilers.signatures import unclashing
+from kernelgate.runners._compilers.signatures import prefixed
 from kernelgate.runners._images.symbols import base_name
 from kernelgate.runners._sources.files import decode
 from kernelgate.runners._sources.functions import DeclaredFunction, functions_in, is_name
@@ -20,7 +21,7 @@ _EXPORTED = '__attribute__((__visibility__("default"), __used__))'
 _PARTS = re.compile(r"(?P<scope>(?:\w*::)*)(?P<base>\w+)\s*(?P<arguments><.*>)?\s*(?:\((?P<parameters>[^()]*)\))?")
 _TENSOR = re.compile(r"(const )?(torch|at)::Tensor( const)?[ &]*\w*")
 #: C++11 that chooses an overload by its parameters, and that calls a function without its last arguments.
-PRELUDE = unclashing("""
+PRELUDE = prefixed("""
 namespace kernelgate_names {
 template <class $F> struct $overload;
 template <class... $A> struct $overload<void($A...)> {
@@ -40,18 +41,18 @@ struct $shortened<$Call, $R, $Left, $types<$Kept...>, $Next, $Rest...> {
 template <class $Call, int $Left, class $R, class... $A>
 typename $shortened<$Call, $R, $Left, $types<>, $A...>::$type $without($R (*)($A...));
 }
-""") + unclashing(Path(__file__).with_name("tensor_calls.h").read_text())
+""") + prefixed(Path(__file__).with_name("tensor_calls.h").read_text())
 
-_OVERLOAD = unclashing("kernelgate_names::$overload<void({parameters})>::$of(&{function})")
-_CALL = unclashing(
+_OVERLOAD = prefixed("kernelgate_names::$overload<void({parameters})>::$of(&{function})")
+_CALL = prefixed(
     "struct {struct} {{ template <class... $A> static auto $call($A&&... $a)"
     " -> decltype({function}(static_cast<$A&&>($a)...)) {{ return {function}(static_cast<$A&&>($a)...); }} }};"
 )
-_SHORTENED = unclashing("&decltype(kernelgate_names::$without<{struct}, {left}>({address}))::$call")
+_SHORTENED = prefixed("&decltype(kernelgate_names::$without<{struct}, {left}>({address}))::$call")
 
 
 @dataclass(frozen=True)
-class Pointer:
+class FunctionPointer:
     """An exported variable that points to a function, and the code that defines it."""
 
     variable: str
@@ -92,7 +93,7 @@ def always_has_tensors(source: Source, name: str) -> bool:
     return bool(found) and all(any(map(_TENSOR.fullmatch, each.parameters)) for each in found)
 
 
-def guessed_pointers(source: Source, name: str) -> list[Pointer]:
+def guessed_pointers(source: Source, name: str) -> list[FunctionPointer]:
     """Write a pointer for each function that a name may stand for, going by the source's text."""
     parts = _PARTS.fullmatch(name)
     if source.path.suffix == ".c" or not (parts and is_name(name)):
@@ -111,13 +112,13 @@ def guessed_pointers(source: Source, name: str) -> list[Pointer]:
     return list(dict.fromkeys(pointers)) or plain_pointers(source, name)
 
 
-def plain_pointers(source: Source, name: str) -> list[Pointer]:
+def plain_pointers(source: Source, name: str) -> list[FunctionPointer]:
     """Write the pointer for a name just as the launcher gave it."""
     if source.path.suffix == ".c":
         variable = _variable(source, name)
         # The declaration makes the compiler emit a function that is only `inline`.
         code = f"extern __typeof__({name}) {name}; {_EXPORTED} __typeof__({name})* {variable} = &{name};"
-        return [Pointer(variable, code, name)] if name.isidentifier() else []
+        return [FunctionPointer(variable, code, name)] if name.isidentifier() else []
     if not is_name(name):
         return []
     written = re.fullmatch(r"(.*?)\(([^()]*)\)", name)
@@ -126,7 +127,7 @@ def plain_pointers(source: Source, name: str) -> list[Pointer]:
     return [_pointer(source, (), name, f"&{name}")]
 
 
-def _in_namespace(source: Source, parts: re.Match[str], found: list[DeclaredFunction]) -> Iterator[Pointer]:
+def _in_namespace(source: Source, parts: re.Match[str], found: list[DeclaredFunction]) -> Iterator[FunctionPointer]:
     arguments = parts["arguments"] or ""
     if not arguments and all(each.is_template for each in found) and not all(each.needs_arguments for each in found):
         arguments = "<>"
@@ -154,13 +155,15 @@ def _address(function: str, parameters: str) -> str:
     return _OVERLOAD.format(function=function, parameters=parameters)
 
 
-def _pointer(source: Source, namespaces: tuple[str, ...], function: str, address: str, helper: str = "") -> Pointer:
+def _pointer(
+    source: Source, namespaces: tuple[str, ...], function: str, address: str, helper: str = ""
+) -> FunctionPointer:
     """Define a pointer within its function's namespace, where the names of the parameters' types are known."""
     variable = _variable(source, (namespaces, address))
     opening = "".join(f"namespace {each} {{ " for each in namespaces)
     defined = f"{_EXPORTED} auto {variable} = {address}; KERNELGATE_TENSOR_CALL({_tensor_caller(variable)}, {variable})"
     code = f'{opening}{helper} extern "C" {{ {defined} }}{" }" * len(namespaces)}'
-    return Pointer(variable, code, "::".join((*namespaces, function)), is_direct=not helper)
+    return FunctionPointer(variable, code, "::".join((*namespaces, function)), is_direct=not helper)
 
 
 def _variable(source: Source, what: object) -> str:

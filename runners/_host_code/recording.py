@@ -9,8 +9,9 @@ these answers:
   Otherwise the check fails.
 - The device's limits, its compute capability, `cudaFuncGetAttributes` and occupancy come from the chip's row, and from
   the kernel as compiled for it.
-- `cudaFuncSetAttribute` returns an error if the chip has less shared memory, so that a fallback is taken. The launcher
-  is then traced again with the request granted, and fails if the refusal only made that kernel's launches go missing.
+- `cudaFuncSetAttribute` returns an error if the chip has less shared memory than is asked for, so that the host code
+  can fall back. The launcher is then traced again with the request granted. If the only difference is that the kernel
+  is now launched, the host code had dropped that launch, and the check fails.
 - The number of multiprocessors and the size of memory are those of a usual card with that chip. After a cooperative
   launch, the smallest card's multiprocessors are tried too.
 - Allocations, copies to the device, streams and events succeed, and store nothing.
@@ -46,8 +47,8 @@ _CONSTANT_BYTES = 1 << 16
 _GIBIBYTES = {75: 16, 80: 80, 86: 48, 89: 48, 90: 80, 100: 180, 120: 32, 121: 128}
 # The namespaces c10::cuda and at::cuda, whose libraries a stand-in does not link.
 _PYTORCH_CUDA = re.compile(r"_Z(T[VI])?NK?(3c10|2at)4cuda")
-# What cudaGetDeviceProperties leaves at 0, and may steer a launch.
-_UNTOLD_PROPERTY = re.compile(
+# The fields that our cudaGetDeviceProperties leaves at 0, though a launch may depend on them.
+_UNKNOWN_PROPERTY = re.compile(
     r"(?:\.|->)\s*(l2CacheSize|persistingL2CacheMaxSize|accessPolicyMaxWindowSize|memoryBusWidth|(?:memoryC|c)lockRate"
     r"|asyncEngineCount|memPitch|texture\w*Alignment|max(?:Texture|Surface)\w+|memoryPoolsSupported)\b"
 )
@@ -81,7 +82,7 @@ class Recording:
 
 @dataclass
 class Recorder:
-    """Listens to one library for one chip. `blame` hears at once of what may make host code end the process."""
+    """Listens to one library for one chip. `blame` gets each error at once, in case host code exits on it."""
 
     chip: CudaChip
     sources: Sequence[Source]
@@ -117,8 +118,8 @@ class Recorder:
         raise UnavailableError(f"the host code calls {call}, which only a device can answer")
 
     def _on_properties(self, unused: str, values: None) -> None:
-        if untold := _untold_property(tuple(source.code for source in self.sources)):
-            raise UnavailableError(f"the host code reads the device's {untold[1]}, which no chip's row has")
+        if unknown := _unknown_property(tuple(source.code for source in self.sources)):
+            raise UnavailableError(f"the host code reads the device's {unknown[1]}, which no chip's row has")
 
     def _on_fact(self, name: str, values: Any) -> None:
         values[0] = _facts(self.chip)[name]
@@ -182,8 +183,8 @@ class Recorder:
 
 
 @functools.lru_cache(maxsize=8)
-def _untold_property(codes: tuple[str, ...]) -> re.Match[str] | None:
-    return next(filter(None, map(_UNTOLD_PROPERTY.search, codes)), None)
+def _unknown_property(codes: tuple[str, ...]) -> re.Match[str] | None:
+    return next(filter(None, map(_UNKNOWN_PROPERTY.search, codes)), None)
 
 
 def _facts(chip: CudaChip) -> dict[str, int]:

@@ -24,7 +24,7 @@ _MOST_LISTED = 12
 class Lib:
     """`lib.NAME(arguments)`, or `lib["NAME"]` for a name that Python cannot spell."""
 
-    # Mangled, so that no function's name can hide them.
+    # The attributes are private names, so that none hides a function of the library's.
     def __init__(self, find: Callable[[str], Callable[..., Any]]) -> None:
         self.__find = find
         self.__functions: dict[str, Callable[..., Any]] = {}
@@ -61,14 +61,14 @@ class HostFunction:
         return replace(self, _result=result if is_ctypes else values.ctypes_type(np.dtype(result)))
 
     def __call__(self, *given: object) -> Any:
-        export, arguments = self._choose(given)
-        result = export.prototype.result
+        callee, arguments = self._choose(given)
+        result = callee.prototype.result
         try:
             result_type = self._result or values.result_type(result)
         except ValueError as error:
             raise _bad_call(f"{self._name}: {error}; call it as lib.{self._name}.returns(TYPE)(...)") from None
-        function = ctypes.CFUNCTYPE(result_type, *map(type, arguments))(export.address)
-        with export.library.pinning_loads():
+        function = ctypes.CFUNCTYPE(result_type, *map(type, arguments))(callee.address)
+        with callee.library.pinning_loads():
             raw = function(*arguments)
         if self._result is None:
             return values.from_c(result, raw)
@@ -80,20 +80,20 @@ class HostFunction:
         if not counted:
             raise _bad_call(self._wrong_count(len(given)))
         fitting, faults = [], []
-        for export in counted:
+        for callee in counted:
             try:
-                fitting.append((export, self._arguments(export, given)))
+                fitting.append((callee, self._arguments(callee, given)))
             except KernelFaultError as fault:
                 faults.append(fault)
         if len(fitting) > 1:
-            listing = _listing([export for export, _ in fitting])
+            listing = _listing([callee for callee, _ in fitting])
             raise _bad_call(f"{self._name} stands for {len(fitting)} functions; write one of these\n{listing}")
         if not fitting:
             raise faults[0]
         return fitting[0]
 
-    def _arguments(self, export: Callee, given: Sequence[object]) -> list[Any]:
-        known = export.prototype.parameters or ()
+    def _arguments(self, callee: Callee, given: Sequence[object]) -> list[Any]:
+        known = callee.prototype.parameters or ()
         arguments, bare = [], []
         for index, value in enumerate(given):
             parameter = known[index] if index < len(known) else replace(UNKNOWN, name=f"#{index + 1}")
@@ -106,7 +106,7 @@ class HostFunction:
         if bare:
             which = ", ".join(str(index + 1) for index in bare)
             raise _bad_call(
-                f"{export.file.name} does not tell the type of argument {which} of {self._name}, so a bare number will "
+                f"{callee.file.name} does not tell the type of argument {which} of {self._name}, so a bare number will "
                 "not do\nbuild it with -g (not -g1 or -gsplit-dwarf), or give each number its C type, as in\n"
                 f"    {_typed_call(self._name, given, bare)}"
             )
@@ -131,8 +131,8 @@ def _bad_call(message: str) -> KernelFaultError:
     return KernelFaultError("bad-launch", message)
 
 
-def _listing(exports: Sequence[Callee]) -> str:
-    return "\n".join(f'    lib["{export.declaration}"]' for export in exports[:_MOST_LISTED])
+def _listing(callees: Sequence[Callee]) -> str:
+    return "\n".join(f'    lib["{callee.declaration}"]' for callee in callees[:_MOST_LISTED])
 
 
 def _typed_call(name: str, given: Sequence[object], bare: Sequence[int]) -> str:

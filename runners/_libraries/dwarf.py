@@ -54,7 +54,7 @@ def from_dwarf(library: Path, symbol: str, address: int) -> Prototype | None:
 def through_pointer(library: Path, variable: str) -> tuple[Prototype, str] | None:
     """Return the prototype of the function that a variable points to, and its parameters' types as C++ spells them.
 
-    Return None if it points to anything else. The library is one that never changes.
+    Return None if it points to anything else. The answer is cached, so the library's file must never change.
     """
     return _pointed_functions(library, variable.rpartition("_")[0]).get(variable)
 
@@ -90,7 +90,7 @@ def _relocated_values(file: Any) -> dict[int, int]:
 def _function_type(variable: Any) -> Any:
     """Return the type of the function that a variable points to, or None."""
     entry, pointers = variable, 0
-    while holder := _holder(entry, "DW_AT_type"):
+    while holder := _entry_with(entry, "DW_AT_type"):
         entry = holder.get_DIE_from_attribute("DW_AT_type")
         pointers += entry.tag == "DW_TAG_pointer_type"
         if entry.tag not in (*_ALIASES, "DW_TAG_pointer_type"):
@@ -105,10 +105,10 @@ def _with_names(type: Any, function: Any) -> tuple[Prototype, str]:
     if defined and defined.parameters and len(defined.parameters) == len(parameters):
         named = (replace(own, name=other.name) for own, other in zip(parameters, defined.parameters, strict=True))
         prototype = replace(prototype, parameters=tuple(named))
-    return prototype, ", ".join(map(_spelt, _parameter_entries(type)))
+    return prototype, ", ".join(map(_type_name, _parameter_entries(type)))
 
 
-def _spelt(entry: Any) -> str:
+def _type_name(entry: Any) -> str:
     """Spell the type that an entry refers to, without its namespaces."""
     if entry.tag == "DW_TAG_unspecified_parameters":
         return "..."
@@ -117,7 +117,7 @@ def _spelt(entry: Any) -> str:
     target = entry.get_DIE_from_attribute("DW_AT_type")
     if target.tag == "DW_TAG_typedef" or not (name := _text(target, "DW_AT_name")):
         is_top = entry.tag == "DW_TAG_formal_parameter"
-        return _spelt(target) + ("" if is_top and target.tag in _ALIASES else _SPELLINGS.get(target.tag, ""))
+        return _type_name(target) + ("" if is_top and target.tag in _ALIASES else _SPELLINGS.get(target.tag, ""))
     return name
 
 
@@ -137,21 +137,21 @@ def _definitions(scope: Any, tags: tuple[str, ...] = ("DW_TAG_subprogram",)) -> 
             yield entry
 
 
-def _holder(entry: Any, attribute: str) -> Any:
+def _entry_with(entry: Any, attribute: str) -> Any:
     """Return the entry that has an attribute: this one, or one that it completes. Return None if none has it."""
     if attribute in entry.attributes:
         return entry
     origin = next((name for name in _ORIGINS if name in entry.attributes), None)
-    return _holder(entry.get_DIE_from_attribute(origin), attribute) if origin else None
+    return _entry_with(entry.get_DIE_from_attribute(origin), attribute) if origin else None
 
 
 def _text(entry: Any, attribute: str) -> str:
-    holder = _holder(entry, attribute)
+    holder = _entry_with(entry, attribute)
     return holder.attributes[attribute].value.decode(errors="replace") if holder else ""
 
 
 def _symbol_of(function: Any) -> str:
-    if not _holder(function, "DW_AT_external"):
+    if not _entry_with(function, "DW_AT_external"):
         return ""
     return _text(function, "DW_AT_linkage_name") or _text(function, "DW_AT_name")
 
@@ -197,7 +197,7 @@ def _is_empty(type: Any) -> bool:
 
 def _described(name: str, entry: Any) -> Parameter:
     """Describe the type that an entry refers to."""
-    holder = _holder(entry, "DW_AT_type")
+    holder = _entry_with(entry, "DW_AT_type")
     if holder is None:
         return VOID
     target = holder.get_DIE_from_attribute("DW_AT_type")

@@ -71,7 +71,7 @@ class Library:
 
 
 def load(path: Path, packaged: Sequence[Path] = ()) -> Library:
-    """Load a library, or return it if it is loaded. `packaged` are loaded libraries that a package's version pins.
+    """Load a library, or return it if it is loaded. `packaged` libraries are pinned by their package's version.
 
     Raises `KernelFaultError` if it does not load, and `StaleProcessError` if only this process is in the way.
     """
@@ -84,7 +84,7 @@ def load(path: Path, packaged: Sequence[Path] = ()) -> Library:
         raise StaleProcessError(f"{path.name} was rebuilt after this process had loaded it")
     # The loader goes by names, so it takes a loaded library for any other of the same name.
     if replaced := [each for each in library.linked if each not in _loaded_now()[1]]:
-        raise _stands_in(path, replaced)
+        raise _shadowed(path, replaced)
     return library
 
 
@@ -109,13 +109,13 @@ def _python_folders() -> list[Path]:
     return [Path(each).resolve() for each in (sysconfig.get_path("stdlib"), *packages)]
 
 
-def _stands_in(path: Path, replaced: list[Path]) -> StaleProcessError:
+def _shadowed(path: Path, replaced: list[Path]) -> StaleProcessError:
     message = f"this process has loaded another {replaced[0].name} than the one that {path.name} comes with"
     return StaleProcessError(message, preload=replaced)
 
 
 def _why_they_clash(earlier: Library, files: list[Path], supplied: Iterable[Path]) -> str | None:
-    """Say how code or state of an earlier library could stand in for that of these files."""
+    """Say how these files could end up using code or state of an earlier library in place of their own."""
     if plugins := [path for path in earlier.digests if path not in earlier.linked]:
         return f"which has loaded {plugins[0].name}"
     if lent := [path for path in supplied if path in earlier.linked]:
@@ -153,10 +153,10 @@ def _load_failure(path: Path, dependencies: Dependencies, message: str) -> Excep
     if failed in dependencies.missing:
         advice = "add its folder to LD_LIBRARY_PATH, or link with an rpath"
         return KernelFaultError("compile-error", f"{path.name} needs {failed}, which is not found; {advice}")
-    # Say that Python has loaded the system's C++ runtime, and the library came with a newer one.
+    # For example, Python has loaded the system's C++ runtime, and the library came with a newer one.
     found = {name: file.resolve() for name, file in dependencies.found.items()}
     if replaced := [file for name, file in found.items() if process.loaded_as(name) not in (None, file)]:
-        return _stands_in(path, replaced)
+        return _shadowed(path, replaced)
     if match := _UNDEFINED_SYMBOL.match(message):
         summary = f"{Path(match['user']).name} uses {name_of(match['symbol'])}, which nothing that it links defines"
         return KernelFaultError("compile-error", f"{summary}\n{message}")

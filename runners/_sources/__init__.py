@@ -1,1 +1,1 @@
-"""A source file, its options and headers, and the rewrites that change thread order."""
+"""A source file with its options and headers, and the scans and rewrites of its text."""

@@ -1,17 +1,17 @@
-"""The options with which a project's own build compiles a file, from its compile_commands.json.
+"""Read the options with which a project's own build compiles a file, from its compile_commands.json.
 
-These flags apply to `image` launches too, and `options=` come after them. CMake, Meson and `bear` write such a file. It
-is looked for in each folder from the source, and then from the declaration, up to the top of the repository, and in a
-`build` folder in each.
+CMake, Meson and `bear` write such a database. We look for it in each folder from the source up to the top of the
+repository, and in a `build` folder in each of those. Then we do the same from the declaration's folder. Its flags also
+apply to `image` launches, and `options=` come after them.
 
 - A file that is listed twice gets its first command. A `.cuh` or `.hpp` gets that of a file that includes it directly.
 - Flags for outputs, warnings, debugging, sanitizers and linking are left out.
-- So are architectures, since each device and served chip gets a build of its own. Where the project builds `sm_90a`,
-  `sm_90` gets that. An `-arch` or `-gencode` in `options=` is kept.
+- Architectures are left out too, since each device and target chip gets a build of its own. If the project builds
+  `sm_90a`, so does our build for `sm_90`. An `-arch` or `-gencode` in `options=` is kept.
 - A file with no command is built with `-O2`.
 
-The receipt records the flags. `verify` fails if the database now gives others, cannot be read, or no longer lists the
-file. It does not ask for a database to be there.
+The receipt records the flags. `verify` fails if the database gives other flags, cannot be read, or no longer lists the
+file. It does not fail if there is no database.
 """
 
 import functools

@@ -1,19 +1,21 @@
-"""A scan of C text for the files that it may include, whatever the #if around them.
+"""Scan C text for the files that it may include, whatever the #if around them.
 
-A receipt pins every file that `#include`, `__has_include`, `#embed` or `-include` could reach. The search takes the
-including file's folder, the source's, those of `-I`, `-isystem` and their kin, and the folder that pytest started in. A
-header that is new since the run makes a receipt stale too. Other modules add these:
+A receipt pins every file that `#include`, `__has_include`, `#embed` or `-include` could reach. We search the including
+file's folder, the source's folder, those of options such as `-I` and `-isystem`, and the folder that pytest started in.
+A header that has appeared there since the run makes a receipt stale too.
 
-- What `#include MACRO` names. Each compiler that builds the source prints the name, in an extra pass that is cached.
-- What nvcc or a C or C++ compiler lists as it compiles, without the system's and the toolkit's headers.
-- What the environment leads to. `POCL_EXTRA_BUILD_FLAGS`, `NVRTC_APPEND_FLAGS`, `CPATH` and their kin are read as
-  options, and `CCC_OVERRIDE_OPTIONS` is ignored.
-- A project's file that takes the place of one which only the toolkit includes. `clang -M` lists it, and for NVRTC it is
-  known by having a name that some header of the toolkit includes.
+Other modules add the files that a scan cannot find:
 
-A source still runs, but is never cached or fresh, if it has an `@file`, `-iprefix`, `--sysroot`, a precompiled header
-or `.incbin`, or a macro whose header no compiler could tell. Name the folders with `-I`, and write the header's name
-out.
+- The file that an `#include MACRO` names. The compiler prints that name in an extra pass, which is cached.
+- The dependencies that nvcc or a C or C++ compiler lists as it compiles, but for the system's and the toolkit's.
+- The files that the environment leads to. Variables such as `POCL_EXTRA_BUILD_FLAGS`, `NVRTC_APPEND_FLAGS` and `CPATH`
+  are read as options. `CCC_OVERRIDE_OPTIONS` is hidden from compilers.
+- A project's file that shadows a header which only the toolkit includes. `clang -M` lists such a file. For NVRTC, we
+  look for every name that the toolkit's headers include.
+
+Some sources read files that we cannot list: those with an `@file`, `-iprefix`, `--sysroot`, a precompiled header,
+`.incbin`, or an `#include MACRO` that no compiler could expand. They still run, but are never cached, and their receipt
+is never fresh. Name the folders with `-I` instead, and write the header's name out.
 
 Headers may be UTF-8 with or without a BOM, UTF-16 or UTF-32, with any line endings.
 """

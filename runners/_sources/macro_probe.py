@@ -45,7 +45,7 @@ def printing_names(text: str) -> str:
         elif directive == "endif" and open_ifs:
             open_ifs.pop()
         elif directive == "elif" and open_ifs:
-            at = open_ifs[-1]  # Only skipped text lies between the two, so the macros are the same.
+            at = open_ifs[-1]  # Print before the #if. An #elif is reached only past skipped text, so no macro differs.
         for operand in macro_operands(line) if directive else ():
             # What a macro's body names is known only where it is used.
             name = "KERNELGATE_UNKNOWN" if directive == "define" else _first_argument(operand)

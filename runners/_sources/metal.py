@@ -38,8 +38,8 @@ def may_define(source: Source, name: str) -> bool:
     return source.mentions(without_constants(name)) or source.has_unknown_code
 
 
-def one_text(source: Source, language: str) -> MetalText:
-    """Put a source's macros in front of it, and its headers into it. `language` is the version by default."""
+def flattened(source: Source, language: str) -> MetalText:
+    """Put a source's macros in front of it, and its headers into it. `language` is the default version."""
     start, has_fast_math = [], False
     for word in command_words(source.plain_options, source.base):
         if macro := _MACRO.fullmatch(word):
@@ -90,8 +90,8 @@ class _Embedder:
             else:
                 yield from self._header(header, open_files, is_certain=is_certain and not depth)
             # The compiler skips the #line behind a header that it skips.
-            if header is not None or condition:
-                yield from [] if line.endswith("\\") else [f'#line {number + 1} "{path.name}"']
+            if (header is not None or condition) and not line.endswith("\\"):
+                yield f'#line {number + 1} "{path.name}"'
 
     def _header(self, path: Path, open_files: tuple[Path, ...], *, is_certain: bool) -> Iterator[str]:
         real = path.resolve()

@@ -53,7 +53,7 @@ class Mirrored(Source):
 
 
 @contextlib.contextmanager
-def readable(source: Source) -> Iterator[Source]:
+def compilable(source: Source) -> Iterator[Source]:
     """Give the source itself, or a mirror if a header is edited, or has a byte order mark or another encoding."""
     is_plain = all(json.detect_encoding(data) == "utf-8" for data in source.headers.values())
     # An embedded file is data, and must keep its bytes.

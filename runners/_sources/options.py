@@ -116,8 +116,8 @@ def command_words(options: Iterable[str], base: Path) -> list[str]:
     """Turn options into the words of a compiler's command. One string may hold an option and its value, or several."""
     found: list[str] = []
     for option in options:
-        is_whole = option.startswith("-D") and "=" in option.split()[0]
-        parts = _split_options(option, base) if option.startswith("-I") or is_whole else _NEXT_OPTION.split(option)
+        is_macro = option.startswith("-D") and "=" in option.split()[0]
+        parts = _split_options(option, base) if option.startswith("-I") or is_macro else _NEXT_OPTION.split(option)
         for part in filter(None, map(str.strip, parts)):
             apart = re.fullmatch(r"(-[-A-Za-z]+)\s+(.*)", part) if not re.match(r"-[IDL]\S", part) else None
             for word in apart.groups() if apart else [part]:

@@ -1,9 +1,9 @@
-"""OpenCL C whose work-items take each other's places, for a device that always runs them in ascending order.
+"""Reverse the order of an OpenCL kernel's work-items, for a device that always runs them in ascending order.
 
 OpenCL promises no order, so a correct kernel gives the same bits. One that lacks a barrier does not.
 
-Each built-in function that tells a work-item's place is declared again with an asm label, which sends its calls to a
-function of ours. Unlike a macro, that holds whatever the source declares, defines or undefines.
+Each built-in function that returns a work-item's index is declared again with an asm label, which sends its calls to a
+function of ours. Unlike a macro, that works whatever the source declares, defines or undefines.
 """
 
 import re
@@ -11,9 +11,10 @@ from collections.abc import Collection
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
+from kernelgate.runners._sources.comments import LITERAL
 from kernelgate.runners._sources.sources import Source
 
-_STRING = re.compile(r'"(?:\\.|[^"\\\n])*"')
+# Two loops that add a float atomically. Both retry an exchange, and neither waits for another group.
 _DO_SUM = re.compile(r"\bdo\b(?=[^}]*\+|[^;]*;\s*while[^;]*\+)(?:(?!\bwhile\b).)*\bwhile\b[^;]*;", re.DOTALL)
 _FLAT_LOOP = re.compile(r"\b(?:while\s*\(|for\s*\(\s*;\s*;)[^{};]*(?:\{[^{}]*\}|;)")
 _FLOAT_SUM = re.compile(r"(?:as_float|as_double|\w\.[a-z])[^;]*\+|\+[^;]*(?:as_float|as_double)")
@@ -36,7 +37,7 @@ size_t __attribute__((overloadable)) {name}({parameters}) __asm__("kernelgate_{n
 size_t kernelgate_{name}({parameters}) {{ return {value}; }}
 """
 _GLOBAL_ID = "(get_group_id({0}) * get_local_size({0}) + get_local_id({0}))"
-# Those that a source may define for itself, from the other two.
+# These follow from get_local_id and get_group_id. A source may define them for itself.
 _DERIVED = {
     "get_global_id": _GLOBAL_ID.format("kernelgate_axis"),
     "get_local_linear_id": (
@@ -66,7 +67,8 @@ _NO_VECTORS = """
 """
 _CLASH = re.compile(r"redefinition|same mangled name|follows non-static|conflicting types|redeclaration|overloadable")
 
-# These tie a work-item to its real place. Each is renamed, so that the compiler tells whether one is really called.
+# These depend on a work-item's real index, so a kernel that calls one cannot be reversed. Each is renamed to an
+# undeclared name, so that the compiler tells whether it is really called.
 _COLLECTIVES = [
     "broadcast",
     *(f"{kind}_{how}" for kind in ("scan_inclusive", "scan_exclusive") for how in ("add", "min", "max")),
@@ -145,7 +147,7 @@ def with_reversed_items(
 
 def may_wait_for_a_group(code: str) -> bool:
     """Tell whether a group may spin until an earlier one is done. That works on real devices, and would hang here."""
-    rest = _DO_SUM.sub(lambda loop: "" if "cmpxchg" in loop[0] else loop[0], _STRING.sub("", code))
+    rest = _DO_SUM.sub(lambda loop: "" if "cmpxchg" in loop[0] else loop[0], LITERAL.sub("", code))
     rest = _FLAT_LOOP.sub(lambda loop: "" if "xchg" in loop[0] and _FLOAT_SUM.search(loop[0]) else loop[0], rest)
     rest = _COUNTED_WHILE.sub(_without_counted_while, rest)
     return bool(_OPEN_LOOP.search(rest) and _SIGNAL.search(rest))

@@ -78,11 +78,11 @@ class Source:
     project: ProjectFlags | None = None
     #: The kernels or host functions that its launchers are known to name, so that one build can hold them all.
     wanted: tuple[str, ...] = field(default=(), compare=False)
-    #: Texts that stand for the file or for its headers, by their real paths.
+    #: A mutant's texts, each with the real path of the file or header that it replaces.
     replaced: tuple[tuple[Path, str], ...] = ()
 
     def learn(self, **facts: Any) -> None:
-        """Set fields of `learned`, and forget what was worked out without them. The source stays equal to itself."""
+        """Set fields of `learned`, and drop the cached properties that depend on them. Equality is not affected."""
         if (learned := replace(self.learned, **facts)) != self.learned:
             kept = {"data", "text", "scanned_digest", *(each.name for each in fields(self))}
             for name in vars(self).keys() - kept:
@@ -115,7 +115,7 @@ class Source:
     @cached_property
     def text(self) -> str:
         """The decoded file with `edits` applied. It is empty for a binary."""
-        text = decode(self._in_place_of(self.path) or self.data) if self.is_text else ""
+        text = decode(self._replacement_for(self.path) or self.data) if self.is_text else ""
         for old, new in self.edits:
             text = text.replace(old, new)
         return text
@@ -125,7 +125,7 @@ class Source:
         """Whether a compiler must be given other text than some header's file holds."""
         return any(path in self.headers for path, _ in self.replaced)
 
-    def _in_place_of(self, path: Path) -> bytes | None:
+    def _replacement_for(self, path: Path) -> bytes | None:
         return next((text.encode() for each, text in self.replaced if each == path.resolve()), None)
 
     @cached_property
@@ -208,7 +208,7 @@ class Source:
             path = pending.pop()
             if path not in visited:
                 visited.add(path)
-                data = found.headers[path.resolve()] = self._in_place_of(path) or read_file(path)
+                data = found.headers[path.resolve()] = self._replacement_for(path) or read_file(path)
                 pending += included_by(path, decode(data))
         return found
 
@@ -292,7 +292,7 @@ class Source:
 
     @cached_property
     def scanned_digest(self) -> str:
-        """`known_digest` without what any compiler has told, so that it stays the same while compilers are tried."""
+        """`known_digest` without `learned`, so that it stays the same while one compiler after another is tried."""
         return replace(self, learned=Learned()).known_digest
 
     @property
@@ -315,7 +315,7 @@ class Source:
     def _c_text(self) -> str:
         """The text to search for #include directives."""
         is_c = _C_SUFFIX.fullmatch(self.path.suffix)
-        return decode(self._in_place_of(self.path) or self.data) if is_c else self.text
+        return decode(self._replacement_for(self.path) or self.data) if is_c else self.text
 
 
 def _extended(folders: list[Path], more: Sequence[Path]) -> list[Path]:

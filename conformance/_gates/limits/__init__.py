@@ -1,21 +1,23 @@
 """Gate 5: every launch fits the device and each target chip.
 
-The launcher runs against a recording image at every served and edge shape, for every variant, and launches in `setup`
-count too. For a target chip nothing is allocated, so a shape may be larger than the machine's memory unless the kernel
-has a `pack`. One check covers a backend's chips, and its device if there is one. OpenCL drivers do not tell registers,
-so there a launch that needs too many fails in the other gates.
+The launcher is called at every served and edge shape, for every variant, with an `image` that records its launches.
+Launches in `setup` count too. One check covers a backend's chips, and its device if there is one.
+
+For a target chip nothing is allocated, so a shape may be larger than the machine's memory unless the kernel has a
+`pack`. OpenCL drivers do not report registers, so on such a device a launch that needs too many fails the other gates
+instead.
 
 ## Compilers
 
-nvcc and ptxas are found on the `PATH`, in `$CUDA_HOME` or in the extra `nvcc`. clang is found on the `PATH`, also as
-`clang++-19`, or in `$ROCM_PATH`, and ocloc on the `PATH`. A chip that its compiler does not know is not run, as
-`bmg-g31` is with Debian 12's ocloc.
+nvcc and ptxas are found on the `PATH`, in `$CUDA_HOME` or in the extra `nvcc`. ROCm's `amdclang++` is found on the
+`PATH` or in `$ROCM_PATH`, and a plain clang, also as `clang++-19`, and ocloc on the `PATH`. The check is not run for a
+chip that its compiler does not know, such as `bmg-g31` with Debian 12's ocloc.
 
 Without ROCm, HIP is built against small stand-ins for its headers. Registers may then differ from those of ROCm's
 build, and a source that needs more, such as rocWMMA, is not run.
 
-Each file of a kernel must hold code for each of its chips. For one file a chip, declare the kernel in a loop, with
-`source=f"norm.{chip}.hsaco"`, `chips=[chip]` and a `name=`. Otherwise it fails with `no-code`.
+Each file of a kernel must hold code for each of its chips, or the check fails with `no-code`. If you build a file for
+each chip, declare the kernel in a loop, with `source=f"norm.{chip}.hsaco"`, `chips=[chip]` and a `name=`.
 
 ## The report
 
@@ -29,10 +31,12 @@ In a receipt, a check's `figures.chips` has an entry for each chip, with these k
 
 ## Kernels that nothing launches
 
-These are listed in `figures.unlaunched`. With either value of the setting `unlaunched`, they are also looked for on a
-device, with no chips. Launches by any variant of any collected declaration count, selected or not, so name every file
-that declares a kernel of the image. A template that is never instantiated is in no image. Overloads are listed by their
-symbols, and each needs a launch of its own; on a CUDA device with no chips, one launch counts for them all.
+These are listed in `figures.unlaunched`. A run with no target chips looks for them only if `unlaunched` is set.
+
+A launch by any variant of any collected declaration counts, even if that test is not selected. So give pytest every
+file that declares a kernel of the image. A template that is never instantiated is in no image, and is not listed.
+Overloads are listed by their symbols, and each needs a launch of its own. The exception is a CUDA device with no target
+chips, where one launch counts for all overloads.
 
 ## Intel GPUs
 
@@ -50,12 +54,12 @@ that serves an Intel chip.
 
 ## Controls
 
-Every rule has a control, which counts only when that rule is broken and its baseline fits. A run carries those of each
-backend whose chips it checks, on `sm_90`, `gfx1030`, `pvc`, `bmg-g31` and `m1`. Two more are for tensor maps, and nine
-show that the stand-in runtime sees the launches of host code.
+Every rule has a control, which must break that very rule, while the same kernel without the bug fits. A run includes
+the controls of each backend whose chips it checks. They use `sm_90`, `gfx1030`, `pvc`, `bmg-g31` and `m1`. Others are
+for tensor maps, or show that the stand-in runtime sees the launches of host code.
 
 They are compiled from `controls/_chips/limits.*`. Where the compiler is missing they use the images in
-`controls/_chips/images/`, and their detail says so; `python tests/support/control_images.py` rebuilds those. A few
-faults, such as 256 registers or sub-groups of 8 on `pvc`, no compiler will build, so they are planted in the record
+`controls/_chips/images/`, and their detail says so; `python tests/support/control_images.py` rebuilds those. No
+compiler will build some of the bugs, such as 256 registers or sub-groups of 8 on `pvc`. Those are planted in the record
 that is read from the image.
 """

@@ -1,4 +1,4 @@
-"""Compile the sources that no check of a run will, so that one which is not code is never part of a pass."""
+"""Compile the sources that no other check of a run compiles, so that a run cannot pass with a broken one."""
 
 import pkgutil
 from collections.abc import Iterator, Sequence
@@ -23,7 +23,7 @@ _SPECIFIC_TARGETS = ("sm_90", "sm_100", "sm_120", "sm_121")
 def compile_error(kernel: Kernel, backend: str, chips: Sequence[Chip], heartbeat: Heartbeat) -> Finding | None:
     """Return the first error of a kernel whose sources compile for no target. `chips` are those that it serves.
 
-    It has none if the compiler or a header is not on this machine.
+    Return None if the compiler or a header is not on this machine.
     """
     first = None
     for chip in _targets(backend, chips):

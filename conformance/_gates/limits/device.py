@@ -21,7 +21,7 @@ def run(context: CheckContext) -> GateResult:
     launches = 0
     shapes = traced_shapes(kernel)
     if harness.why_no_launches is not None:
-        # Such a trace runs the kernel, and code that is compiled on demand must meet what it serves first.
+        # Such a trace runs the kernel. Served shapes go first, since a JIT compiler may specialise on the first shape.
         shapes.sort(key=lambda shape: shape not in kernel.served)
     for shape in shapes:
         if context.finished:

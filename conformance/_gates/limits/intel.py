@@ -1,4 +1,4 @@
-"""Gate 5 on an Intel GPU: the card is as its chip's row says, and each loaded kernel is as its image says."""
+"""Gate 5 on an Intel GPU: the card must match its chip's row, and each loaded kernel its image."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, replace
@@ -31,12 +31,12 @@ def add_card(result: GateResult, harness: Harness, targets: Sequence[Chip], plan
     else:
         problems = card_problems(replace(row, **planted.row), **asdict(_in_whole_cores(card, row)))
         result.findings += [Finding("card-mismatch", problem) for problem in problems]
-        unknown = _untold(card, "the card")
+        unknown = _unreported(card, "the card")
     for function in functions:
         if function.usage is None:
             unknown.append(f"the driver gives no zebin to compare {function.name} with")
             continue
-        unknown += _untold(function.loaded, function.name)
+        unknown += _unreported(function.loaded, function.name)
         usage = replace(function.usage, **planted.usage)
         for what, loaded, said in _differences(function.loaded, usage):
             summary = f"the driver loaded {function.name} with {what} {loaded}; its image says {said}"
@@ -64,7 +64,7 @@ def _in_whole_cores(card: Card, row: XpuChip) -> Card:
     return replace(card, cores=-(-card.cores // 2), eus_per_core=row.eus_per_core)
 
 
-def _untold(facts: Card | Loaded, subject: str) -> list[str]:
+def _unreported(facts: Card | Loaded, subject: str) -> list[str]:
     return [f"the driver does not tell {key} of {subject}" for key, value in asdict(facts).items() if value is None]
 
 

@@ -1,4 +1,4 @@
-"""Gate 5 on a Mac: `pipelines=` promises no more than each compiled pipeline has, since runs elsewhere trust it."""
+"""Gate 5 on a Mac: compare `pipelines=` with the compiled pipelines, since runs with no Mac trust that record."""
 
 import json
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from kernelgate._launch.image_harness import ImageHarness
 
 
 def add_pipelines(result: GateResult, harness: Harness, planted: ChipFault) -> None:
-    """Add to a result each false figure of the declaration, and the true ones."""
+    """Add a finding for each declared figure that promises too much, and record the measured figures."""
     assert isinstance(harness, ImageHarness)
     chip, declared = harness.device.info.chip, harness.kernel.pipelines
     measured: dict[str, Any] = {}
@@ -38,7 +38,7 @@ def add_pipelines(result: GateResult, harness: Harness, planted: ChipFault) -> N
 
 
 def with_record(reply: CheckReply, kernel: Kernel) -> CheckReply:
-    """Add to a check and to its findings the line that records what a Mac told, unless that is declared."""
+    """Print the `pipelines=` to declare in a check's detail and findings, unless it is declared already."""
     result, declared = reply.result, kernel.pipelines
     measured = result.figures.get("pipelines", {})
     if any(entry != declared.get(name) for name, entry in measured.items()):

@@ -24,9 +24,9 @@ def add_unlaunched(result: GateResult, own: Sequence[Harness], others: Iterable[
     for path, name in left:
         if not name.startswith("_Z"):
             by_plain_name.setdefault((path, symbols.plain_name(name)), set()).add((path, name))
-    for spelt in itertools.chain((harness.launched for harness in own), others):
+    for launched in itertools.chain((harness.launched for harness in own), others):
         left.difference_update(
-            spelt, *(by_plain_name.get((path, symbols.plain_name(name)), ()) for path, name in spelt)
+            launched, *(by_plain_name.get((path, symbols.plain_name(name)), ()) for path, name in launched)
         )
         if not left:
             break

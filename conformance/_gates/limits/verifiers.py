@@ -17,7 +17,7 @@ from kernelgate.runners._errors import KernelFaultError, UnavailableError
 from kernelgate.runners._sources.sources import Source
 
 _SHOWN_FINDINGS = 20
-# An mlir-opt accepts a file that has nothing else.
+# An mlir-opt would accept a file of nothing but comments.
 _COMMENT = re.compile(rb"//[^\r\n]*")
 
 
@@ -79,7 +79,7 @@ def _verify_planted(verifier: Verifier, name: str) -> GateResult:
     except UnavailableError as error:
         if name == GOOD:
             raise
-        diagnostic = str(error)  # To notice an unknown dialect is all that is asked.
+        diagnostic = str(error)  # For a bad module, refusing an unknown dialect counts as a rejection.
     if diagnostic is None:
         return GateResult(Outcome.PASS, f"{verifier.name} accepts it")
     return GateResult(

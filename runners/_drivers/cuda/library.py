@@ -54,7 +54,7 @@ class CudaLibraryDevice(CudaDevice, GpuLibraryDevice):
         self._context = call(driver.cuCtxGetCurrent)
         self.stream = Address(int(call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
         self._is_under_sanitizer = False
-        #: For each function that was launched, the handle that its launch named. That may be its kernel's.
+        #: For each launched CUfunction, the handle that the host code passed, which may be a CUkernel.
         self.named_by: dict[int, int] = {}
 
     def leave_to_sanitizer(self) -> None:

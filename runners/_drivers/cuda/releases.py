@@ -14,9 +14,9 @@ from kernelgate.runners._images.reading import codes
 from kernelgate.runners._images.records import ImageError
 
 Release = tuple[int, int]
-# The first that can list a module's functions and their parameters.
+# The first driver that can list a module's functions and their parameters.
 _OLDEST_DRIVER = (12, 4)
-# The runtime calls the first of these cudaErrorInsufficientDriver, and numbers them all as the driver does.
+# What is too new for the driver, by status. The runtime and the driver share these numbers.
 _TOO_OLD = {35: "runtime", 36: "runtime", 222: "PTX"}
 _CUBIN_RELEASE = re.compile(rb"Cuda compilation tools, release (\d+)\.")
 _PTX_VERSION = re.compile(rb"^\s*\.version\s+(\d+)\.", re.MULTILINE)

@@ -1,6 +1,7 @@
-"""See the launches that host code makes, by standing between each loaded library and HIP's runtime.
+"""See the launches that host code makes, by intercepting each loaded library's calls of HIP's runtime.
 
-ROCm's own tracer must be attached before the runtime starts, which PyTorch or a declaration may have done already.
+ROCm's own tracer will not do: it must be attached before the runtime starts, and PyTorch or a declaration may have
+started it already.
 """
 
 import ctypes
@@ -106,10 +107,10 @@ class Interceptor:
         }
 
     def attach(self) -> None:
-        """Stand in front of each library that has been loaded since the last call."""
+        """Intercept the calls of each library that has been loaded since the last call."""
         if (count := process.load_count()) == self._load_count:
             return
-        runtime_file()
+        runtime_file()  # Raises if a second runtime has been loaded.
         for path in process.loaded_files() - self._redirected:
             # hip-python looks its functions up by itself, so our own launches are never seen.
             redirect(path, self._callbacks[has_vendor_kernels(path)])

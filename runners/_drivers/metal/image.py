@@ -25,7 +25,7 @@ from kernelgate.runners._compilers.errors import CompileError
 from kernelgate.runners._drivers.metal.memory import MetalBlock
 from kernelgate.runners._drivers.metal.queue import Queue
 from kernelgate.runners._errors import KernelFaultError
-from kernelgate.runners._sources.metal import MetalText, one_text, without_constants
+from kernelgate.runners._sources.metal import MetalText, flattened, without_constants
 from kernelgate.runners._sources.sources import Source
 
 _SCALARS: dict[int, tuple[ParameterKind, int]] = {
@@ -62,7 +62,7 @@ objc.registerMetaDataForSelector(
 class MetalImage(Image):
     def __init__(self, device: Any, queue: Queue, source: Source, language: str) -> None:
         self._device, self._queue, self._file = device, queue, source.path.name
-        whole = one_text(source, language)
+        whole = flattened(source, language)
         self._library, error = device.newLibraryWithSource_options_error_(whole.text, _compile_options(whole), None)
         # A warning comes as an error too, but with a library.
         if self._library is None:

@@ -198,7 +198,9 @@ class OpenClDevice(ImageDevice):
                 return self._build(again, cache)
             if not source.is_text or isinstance(source, WithReversedItems):
                 raise
-            explained = features.explain(device, source, error, partial(opencl_c.compile_behind, self._queue, source))
+            explained = features.explain(
+                device, source, error, partial(opencl_c.compile_with_prelude, self._queue, source)
+            )
             if explained is not error:
                 self._unbuilt[source.digest] = explained
             raise explained from None

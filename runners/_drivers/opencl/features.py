@@ -103,7 +103,7 @@ def lacking(device: Any, source: Source) -> list[Feature]:
     has = set(device.extensions.split())
     with contextlib.suppress(cl.Error, AttributeError):
         has.update(feature.name for feature in device.opencl_c_features)
-    return [each for each in FEATURES if has.isdisjoint(each.extensions) and _names(each, source.code)]
+    return [each for each in FEATURES if has.isdisjoint(each.extensions) and _is_named_in(each, source.code)]
 
 
 def explain(device: Any, source: Source, error: CompileError, compile: Callable[[str], object]) -> Exception:
@@ -111,15 +111,15 @@ def explain(device: Any, source: Source, error: CompileError, compile: Callable[
     if not (absent := lacking(device, source)):
         return error
     log = _log_with_stand_ins(absent, compile)
-    shown = [each for each in absent if _names(each, _messages(error.log))]
-    if log and not shown and _keys(log) == _keys(error.log):
+    shown = [each for each in absent if _is_named_in(each, _messages(error.log))]
+    if log and not shown and _error_keys(log) == _error_keys(error.log):
         return error
-    before = _keys(error.log)
+    before = _error_keys(error.log)
     mistakes = [
         line
         for line in _errors(log)
-        if (_key(line) in before or _PLAIN_MISTAKE.search(line))
-        and not any(_names(each, _key(line)) for each in absent)
+        if (_error_key(line) in before or _PLAIN_MISTAKE.search(line))
+        and not any(_is_named_in(each, _error_key(line)) for each in absent)
     ]
     if mistakes:
         return FeatureCompileError(source.path.name, "\n".join(mistakes))
@@ -134,7 +134,7 @@ def missing(device: Any, features: Sequence[Feature]) -> MissingFeatureError:
 
 
 def lacks(device: Any, *, is_offered: bool) -> str:
-    """Word the end of a message: which device lacks something, and the remedy."""
+    """Write the end of a message: which device lacks something, and the remedy."""
     if not is_offered or intel_cpu.is_intel_cpu(device):
         remedy = "run it on a device that has that"
     elif "Oclgrind" in device.name:
@@ -156,7 +156,7 @@ def _log_with_stand_ins(absent: Sequence[Feature], compile: Callable[[str], obje
             log = error.log
         else:
             return ""
-        unknown = {name for name in _UNKNOWN_FUNCTION.findall(log) if any(_names(each, name) for each in absent)}
+        unknown = {name for name in _UNKNOWN_FUNCTION.findall(log) if any(_is_named_in(each, name) for each in absent)}
         macros = [f"#define {name}(...) {'0u' if name.startswith('get_') else '(__VA_ARGS__)'}\n" for name in unknown]
         if not (new := sorted(macro for macro in macros if macro not in prelude)):
             break
@@ -164,7 +164,7 @@ def _log_with_stand_ins(absent: Sequence[Feature], compile: Callable[[str], obje
     return log
 
 
-def _names(feature: Feature, text: str) -> bool:
+def _is_named_in(feature: Feature, text: str) -> bool:
     # A linker gives a function's mangled name.
     return bool(re.search(rf"\b(?:{feature.words})\b|\b_Z\d+(?:{feature.words})", text))
 
@@ -173,14 +173,14 @@ def _errors(log: str) -> list[str]:
     return [line for line in log.splitlines() if re.search(r"\berror:|Cannot find symbol", line)]
 
 
-def _key(line: str) -> str:
+def _error_key(line: str) -> str:
     """Drop an error's file name, which a driver may make up, and its column, which a macro may move."""
     return _PLACE.sub(r"\1", line)
 
 
-def _keys(log: str) -> set[str]:
-    return set(map(_key, _errors(log)))
+def _error_keys(log: str) -> set[str]:
+    return set(map(_error_key, _errors(log)))
 
 
 def _messages(log: str) -> str:
-    return "\n".join(_keys(log))
+    return "\n".join(_error_keys(log))

@@ -39,7 +39,7 @@ _IMPLIED = {
     "-cl-fast-relaxed-math": "-cl-finite-math-only -cl-unsafe-math-optimizations -D__FAST_RELAXED_MATH__=1",
     "-cl-unsafe-math-optimizations": "-cl-mad-enable -cl-no-signed-zeros",
 }
-# Each takes a few hundred bytes of the C stack.
+# How much deeper `wait_deeper` goes. Each call takes a few hundred bytes of the C stack.
 _EXTRA_CALLS = 4
 
 
