@@ -8,11 +8,12 @@ It exits 1 if a case is slower than half of sha256sum's speed, in CPU time, or t
 import argparse
 import functools
 import multiprocessing
-import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from processes import measure
 
 MIB = 1 << 20
 # A decode step of a model 5,120 wide.
@@ -90,16 +91,6 @@ USUAL = list(CASES)
 CASES["tiny-records"] = ("reference", 2, functools.partial(write_all_reduces, dtype="float32", elements=256))
 
 
-def measure(command):
-    """CPU seconds and peak MiB."""
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        sys.exit(f"{' '.join(map(str, command))} exited {process.returncode}")
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
-
-
 def run_case(name, size, folder):
     rule, files, write = CASES[name]
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
@@ -108,8 +99,9 @@ def run_case(name, size, folder):
         writer = multiprocessing.Process(target=write, args=(paths, size))
         writer.start()
         writer.join()
-        peer, _ = measure(["sha256sum", *paths])
-        seconds, peak = measure([sys.executable, "-m", "kernelgate", "dumps", *rule.split(), *paths])
+        peer = measure(["sha256sum", *paths]).cpu_seconds
+        command = [sys.executable, "-m", "kernelgate", "dumps", *rule.split(), *paths]
+        _, seconds, peak = measure(command, stderr=subprocess.DEVNULL)
     print(f"| {name} | `{rule}` | {seconds:.1f} | {peer:.1f} | {peer / seconds:.2f} | {peak:.0f} |", flush=True)
     return peer / seconds >= 0.5 and peak <= 256
 
@@ -123,8 +115,8 @@ def main():
     if unknown := set(arguments.cases) - set(CASES):
         parser.error(f"there is no case {', '.join(unknown)}")
     print("| Case | Command | CPU s | sha256sum | Speed ratio | Peak MiB |\n|---|---|---|---|---|---|")
-    held = [run_case(name, arguments.mib * MIB, arguments.folder) for name in arguments.cases or USUAL]
-    return 0 if all(held) else 1
+    in_target = [run_case(name, arguments.mib * MIB, arguments.folder) for name in arguments.cases or USUAL]
+    return 0 if all(in_target) else 1
 
 
 if __name__ == "__main__":

@@ -8,13 +8,13 @@ import argparse
 import json
 import os
 import re
-import resource
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
+
+from processes import measure
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "norms" / "add_rmsnorm.cu"
 KERNELS, CHIPS, TAG = 50, ("sm_80", "sm_120"), "copy000"
@@ -60,15 +60,6 @@ def make_subject(root: Path, copies: int) -> None:
             (root / side / f"{copy}.fatbin").write_bytes(built.replace(TAG.encode(), b"copy%03d" % copy))
 
 
-def seconds(command: list[str], root: Path) -> tuple[float, float]:
-    """On the clock, and of the CPU. The command must find a difference."""
-    started, used = time.monotonic(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-    status = subprocess.run(command, cwd=root, stdout=subprocess.DEVNULL).returncode
-    if status != 1:
-        sys.exit(f"{command[0]} ended with status {status}")
-    return time.monotonic() - started, sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - used
-
-
 def listed(folder: Path) -> dict[Function, list[str]]:
     found, chip = {}, ""
     for path in folder.iterdir():
@@ -91,8 +82,9 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
         make_subject(root, arguments.copies)
-        runs = [seconds(command, root) for _ in range(arguments.runs)]
-        peer = seconds(["sh", "-c", PEER], root)
+        # Both exit with 1, since they must find a difference.
+        runs = [measure(command, [1], cwd=root) for _ in range(arguments.runs)]
+        peer = measure(["sh", "-c", PEER], [1], cwd=root)
         old, new = listed(root / "base.sass"), listed(root / "head.sass")
         checks = json.loads((root / "receipt.json").read_text())["predicate"]["checks"]
     statuses = {
@@ -104,10 +96,10 @@ def main() -> int:
     theirs = {function for function in old if old[function] != new[function]}
     clock, cpu = (statistics.median(run[part] for run in runs) for part in (0, 1))
     print(f"{len(old)} functions of {statistics.mean(map(len, old.values())) / 2:.0f} instructions on average")
-    print(f"cuobjdump and diff {peer[0]:6.2f} s, {peer[1]:6.2f} s of CPU, {len(theirs)} changed")
+    print(f"cuobjdump and diff {peer.seconds:6.2f} s, {peer.cpu_seconds:6.2f} s of CPU, {len(theirs)} changed")
     print(f"kernelgate         {clock:6.2f} s, {cpu:6.2f} s of CPU, {len(ours)} changed, {len(theirs - ours)} missed")
-    print(f"{peer[0] / clock:.0f} times as fast on the clock, and {peer[1] / cpu:.0f} in CPU time")
-    return int(statuses.keys() != old.keys() or not theirs or bool(theirs - ours) or peer[1] < 30 * cpu)
+    print(f"{peer.seconds / clock:.0f} times as fast on the clock, and {peer.cpu_seconds / cpu:.0f} in CPU time")
+    return int(statuses.keys() != old.keys() or not theirs or bool(theirs - ours) or peer.cpu_seconds < 30 * cpu)
 
 
 if __name__ == "__main__":

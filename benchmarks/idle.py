@@ -5,13 +5,12 @@ The two alternate. The cost is the median of the pairs' differences, which a bus
 
 import argparse
 import os
-import resource
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
+
+from processes import measure
 
 TARGET_MS = 30
 TESTS_IN_A_FILE = 20
@@ -26,11 +25,8 @@ def make_project(root: Path, test_count: int) -> None:
 def timed(root: Path, arguments: list[str]) -> tuple[float, float]:
     """Milliseconds on the clock, and on the CPU."""
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
-    before, started = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
-    command = [sys.executable, "-m", "pytest", "-q", *arguments]
-    subprocess.run(command, cwd=root, env=environment, check=True, capture_output=True)
-    wall, after = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN)
-    return wall * 1000, (after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime) * 1000
+    cost = measure([sys.executable, "-m", "pytest", "-q", *arguments], cwd=root, env=environment)
+    return cost.seconds * 1000, cost.cpu_seconds * 1000
 
 
 def main() -> int:

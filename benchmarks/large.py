@@ -4,12 +4,11 @@ Run it twice, since the first run fills the compile caches.
 """
 
 import argparse
-import os
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
+
+from processes import measure
 
 START = "import torch\ntorch.ones(1, device='cuda')\n"
 ATTENTION = """
@@ -63,26 +62,22 @@ RUNS = {
 }
 
 
-def measure(name, text, *command):
+def run_file(name, text, *command):
     """Run a file in a folder of its own. Return the seconds, and the peak memory of its largest process in GiB."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, name).write_text(text)
-        started = time.monotonic()
-        process = subprocess.Popen([sys.executable, *command, name], cwd=folder)
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            sys.exit(f"{name} failed")
-        return time.monotonic() - started, usage.ru_maxrss / 2**20
+        cost = measure([sys.executable, *command, name], cwd=folder, stdout=None)
+    return cost.seconds, cost.peak_mib / 1024
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="*", default=list(RUNS), help=f"some of {', '.join(RUNS)} (default: all)")
     runs = parser.parse_args().runs
-    peer, memory = measure("start.py", START)
+    peer, memory = run_file("start.py", START)
     print(f"starting PyTorch and CUDA: {peer:.1f} s, {memory:.1f} GiB", flush=True)
     for title in runs:
-        seconds, memory = measure(*RUNS[title])
+        seconds, memory = run_file(*RUNS[title])
         print(f"{title}: {seconds:.1f} s, {seconds / peer:.1f} times the start, {memory:.1f} GiB", flush=True)
 
 

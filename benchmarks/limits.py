@@ -5,17 +5,15 @@ python benchmarks/limits.py path/to/libcublasLt.so
 
 import argparse
 import json
-import os
 import re
 import shutil
-import subprocess
 import sys
 import tempfile
-import time
 from collections import Counter
 from pathlib import Path
 
 from cuda import pathfinder
+from processes import measure
 
 ARCH_OR_KERNEL = re.compile(
     r"^arch = sm_(\d+)|^ Function (\S+):\n +REG:(\d+) STACK:(\w+) SHARED:(\d+) LOCAL:(\d+) (.*)", re.MULTILINE
@@ -24,15 +22,11 @@ ARCH_OR_KERNEL = re.compile(
 
 def run_measured(name: str, command: list[str], output: Path) -> float:
     """Run a command into the file `output`, print its time and peak memory, and return its CPU seconds."""
-    start = time.monotonic()
     with output.open("w") as file:
-        process = subprocess.Popen(command, stdout=file)
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-    seconds = usage.ru_utime + usage.ru_stime
-    times = f"{seconds:.1f} CPU seconds in {time.monotonic() - start:.1f} s"
-    print(f"{name}: {times}, {usage.ru_maxrss >> 10} MiB at most, exit status {process.returncode}")
-    return seconds
+        # kernelgate exits with 1 if a kernel does not fit its chip.
+        cost = measure(command, (0, 1), stdout=file)
+    print(f"{name}: {cost.cpu_seconds:.1f} CPU seconds in {cost.seconds:.1f} s, {cost.peak_mib:.0f} MiB at most")
+    return cost.cpu_seconds
 
 
 def cuobjdump_rows(text: str) -> Counter[tuple[object, ...]]:

@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 KERNELS_IN_A_FOLDER = 20
-# Linear and flat, give or take the noise, and what each declaration itself weighs.
+# Time should be linear and memory flat. This allows for noise, and for the memory of the declarations themselves.
 MOST_GROWTH = 1.2
 SOURCE = """
 __kernel void sum(__global const float* x, __global float* y, int n) {
@@ -46,7 +46,7 @@ def make_project(root: Path, kernel_count: int) -> None:
 
 
 def worker_peak(pytest: int) -> float:
-    """In MiB, so far."""
+    """Return the peak MiB so far of the worker of a pytest process, or 0 if it has none."""
     with contextlib.suppress(OSError):
         for child in Path(f"/proc/{pytest}/task/{pytest}/children").read_text().split():
             if b"kernelgate._plugin.children.worker" in Path(f"/proc/{child}/cmdline").read_bytes():
@@ -71,8 +71,8 @@ def measure(kernel_count: int, markers: str) -> tuple[float, float, float]:
                 time.sleep(0.02)
         seconds = time.perf_counter() - started
         output.seek(0)
-        if f"{kernel_count} kernels: {kernel_count} pass" not in (text := output.read()) or not peak:
-            sys.exit(f"{text[-3000:]}\nthe run did not pass, or its worker was not seen")
+        if run.returncode or not peak:
+            sys.exit(f"{output.read()[-3000:]}\nthe run did not pass, or its worker was not seen")
     return seconds, cpu_seconds() - spent, peak
 
 

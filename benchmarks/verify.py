@@ -8,13 +8,13 @@ import argparse
 import copy
 import hashlib
 import random
-import resource
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+
+from processes import measure
 
 from kernelgate._provenance.stamp import stamped_receipt, subject
 from kernelgate.receipts._format import statement
@@ -33,7 +33,7 @@ PEER = "import hashlib, json, rfc8785; hashlib.sha256(rfc8785.dumps(json.load(op
 
 
 def make_project(root: Path, kernel_count: int) -> int:
-    """Returns the number of checks."""
+    """Write the project and its receipt, and return the number of checks."""
     sample = statement.read(SAMPLE / "receipt.json").json["predicate"]
     draw = random.Random(7)
     pins: dict[str, str] = {}
@@ -68,13 +68,6 @@ def make_project(root: Path, kernel_count: int) -> int:
     return len(run["checks"])
 
 
-def seconds(arguments: list[str], root: Path) -> tuple[float, float]:
-    """On the clock, and of the CPU, for a whole process."""
-    started, used = time.monotonic(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-    subprocess.run([sys.executable, *arguments], cwd=root, check=True, stdout=subprocess.DEVNULL)
-    return time.monotonic() - started, sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - used
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kernels", type=int, default=2000)
@@ -90,7 +83,10 @@ def main() -> None:
         root = Path(folder).resolve()
         checks = make_project(root, arguments.kernels)
         print(f"{checks} checks, {(root / 'receipt.json').stat().st_size / 1e6:.1f} MB; medians of {arguments.runs}")
-        runs = [{name: seconds(command, root) for name, command in commands.items()} for _ in range(arguments.runs)]
+        runs = [
+            {name: measure([sys.executable, *words], cwd=root) for name, words in commands.items()}
+            for _ in range(arguments.runs)
+        ]
     medians = {name: [statistics.median(run[name][part] for run in runs) for part in (0, 1)] for name in commands}
     for name, (clock, cpu) in medians.items():
         print(f"{name:18}{clock:6.2f} s, {cpu:5.2f} s of CPU, {cpu / medians['rfc8785 alone'][1]:.2f} of the peer's")

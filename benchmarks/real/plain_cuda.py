@@ -27,19 +27,8 @@ def built(file, statement, *options, definitions=""):
     ]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "a.cu").write_text(text)
-        command = [
-            "nvcc",
-            "-w",
-            "-arch=native",
-            "-shared",
-            "-Xcompiler=-fPIC",
-            *headers,
-            *options,
-            "a.cu",
-            "-o",
-            "a.so",
-        ]
-        subprocess.run(command, cwd=folder, check=True)
+        command = ["nvcc", "-w", "-arch=native", "-shared", "-Xcompiler=-fPIC", *headers, *options]
+        subprocess.run([*command, "a.cu", "-o", "a.so"], cwd=folder, check=True)
         # Lazily, since the file uses functions of others that the statement does not reach.
         handle = _libc.dlopen(f"{folder}/a.so".encode(), os.RTLD_LAZY)
     assert handle, f"{file.name} does not load"

@@ -32,7 +32,7 @@ def subject(family, *, name=None, types=tuple(DTYPES), fault=None, known=(), sha
 
 
 def finding(reproduces, backend, **reasons):
-    """Known findings, such as gate1="nan-dropped", for each type in which a plain reproduction holds here."""
+    """Known findings, such as gate1="nan-dropped", for each type in which the plain reproduction shows it here."""
 
     def entries(dtype):
         if (backend == "cuda" and not torch.cuda.is_available()) or not reproduces(dtype):

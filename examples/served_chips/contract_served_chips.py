@@ -1,4 +1,4 @@
-"""`pytest -m gate5` holds these launches to the chips in pyproject.toml, with NVRTC and no GPU."""
+"""`pytest -m gate5` checks these launches against the chips in pyproject.toml, with NVRTC and no GPU."""
 
 import kernelgate as kg
 from kernelgate import references as ref

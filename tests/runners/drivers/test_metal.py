@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from kernelgate.runners._errors import KernelFaultError
-from kernelgate.runners._sources.metal import one_text
+from kernelgate.runners._sources.metal import flattened
 from kernelgate.runners._sources.sources import Source
 
 from support import gpus
@@ -101,14 +101,14 @@ def test_headers_are_put_in_as_a_compiler_would_read_them(project):
             command, cwd=project.path, capture_output=True, text=True, check=True, **given
         ).stdout.split()
 
-    whole = one_text(Source(path, tuple(options), project.path), "3.1")
+    whole = flattened(Source(path, tuple(options), project.path), "3.1")
     assert "#include" not in whole.text
     assert preprocessed("-", input=whole.text) == preprocessed(*options, "k.metal") != []
 
 
 def test_an_option_that_metal_would_not_get_is_refused(project):
     with pytest.raises(KernelFaultError, match="cannot be built with -fmetal-math-mode=relaxed"):
-        one_text(Source(project.path / "sum.metal", ("-fmetal-math-mode=relaxed",), project.path), "3.1")
+        flattened(Source(project.path / "sum.metal", ("-fmetal-math-mode=relaxed",), project.path), "3.1")
 
 
 @pytest.mark.nightly
