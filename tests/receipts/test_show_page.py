@@ -4,7 +4,8 @@ import pytest
 
 from kernelgate._cli.main import main
 
-from support.sample_receipts import HOSTILE, check, fail, hostile, multiplied, program, sample, save
+from support.sample_receipts import HOSTILE, check, fail, hostile, multiplied, sample, save
+from support.tools import tool
 
 pytestmark = pytest.mark.slow
 
@@ -27,7 +28,7 @@ CONTRAST = """() => {
 
 @pytest.fixture(scope="module")
 def browser():
-    path = program("chromium")
+    path = tool("chromium")
     pytest.importorskip("playwright")
     from playwright.sync_api import sync_playwright
 

@@ -15,8 +15,8 @@ import yaml
 
 from support.paths import ROOT
 from support.projects import Project
-from support.sample_receipts import program
 from support.sources import SUM, row_sum
+from support.tools import tool
 
 ACTION = yaml.safe_load((ROOT / "action.yml").read_text())
 INSTALL, DOWNLOAD, RUN, UPLOAD = ACTION["runs"]["steps"]
@@ -266,7 +266,7 @@ def test_verify_always_runs_and_waits_for_every_job():
 
 
 def test_actionlint_accepts_the_workflows_and_the_actions_steps(tmp_path):
-    actionlint, workflows = program("actionlint"), tmp_path / ".github" / "workflows"
+    actionlint, workflows = tool("actionlint"), tmp_path / ".github" / "workflows"
     shutil.copytree(ROOT / ".github", tmp_path / ".github")
     shutil.copy(ROOT / "action.yml", tmp_path)
     git(tmp_path, "init", "-q")

@@ -85,6 +85,14 @@ def test_a_slice_of_the_corpus_scores_in_full():
     assert "| KernelBench |" in done.stdout
 
 
+@pytest.mark.nightly
+def test_the_benchmark_of_many_kernels_reaches_its_end():
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    command = [sys.executable, ROOT / "benchmarks" / "many.py", "--kernels", "2", "3", "--markers=gate5"]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
+    assert "the worker's peak memory" in done.stdout, done.stderr
+
+
 @pytest.fixture
 def score(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")

@@ -2,15 +2,11 @@
 
 import json
 import os
-import shutil
 import subprocess
-import sys
 import tempfile
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
-
-import pytest
 
 from support import commands
 from support.paths import ROOT
@@ -27,11 +23,6 @@ PTX = """
     ret;
 }}
 """
-
-
-def tool(name):
-    from_pip = [str(Path(folder, "nvidia", "cu13", "bin")) for folder in sys.path]
-    return shutil.which(name, path=os.pathsep.join([os.environ["PATH"], *from_pip])) or pytest.skip(f"needs {name}")
 
 
 def ptx(value=1, name="fill"):

@@ -2,10 +2,7 @@
 
 import json
 import re
-import shutil
 from pathlib import Path
-
-import pytest
 
 from kernelgate.receipts._format import statement
 
@@ -109,7 +106,3 @@ def markdown_outside_code(markdown):
     blocks = MarkdownIt("commonmark").enable("table").parse(markdown)
     tokens = [token for block in blocks for token in block.children or [block]]
     return " ".join(token.content for token in tokens if token.type not in ("code_inline", "fence"))
-
-
-def program(name):
-    return shutil.which(name) or pytest.skip(f"needs {name} on the PATH")

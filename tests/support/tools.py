@@ -1,6 +1,7 @@
 """Skip a test whose compiler or other program is missing."""
 
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -9,12 +10,19 @@ import pytest
 from kernelgate.runners._compilers import tools
 from kernelgate.runners._errors import UnavailableError
 
+from images.rebuild import search_path
 
-def need(*programs):
+
+def tool(name):
+    """Return a program's path. NVIDIA's are also looked for in its wheels."""
     try:
-        return [tools.find_tool(program) for program in programs]
+        return shutil.which(name, path=search_path()) or tools.find_tool(name)
     except UnavailableError as error:
         pytest.skip(str(error))
+
+
+def need(*names):
+    return list(map(tool, names))
 
 
 def intel_opencl_site():

@@ -16,7 +16,8 @@ from kernelgate.runners._images.reading import codes
 from kernelgate.runners._sources.sources import Source
 
 from support.binaries import archive
-from support.identity_runs import identity, ptx, tool
+from support.identity_runs import identity, ptx
+from support.tools import tool
 
 # Each line is about one kernel, which `«old|new»` changes and nothing else does.
 CUDA_AND_HIP = """

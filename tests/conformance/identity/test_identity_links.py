@@ -7,7 +7,8 @@ import shutil
 import jsonschema
 import pytest
 
-from support.identity_runs import ROOT, Repository, command, identity, tool
+from support.identity_runs import ROOT, Repository, command, identity
+from support.tools import tool
 
 SETTINGS = """
 [[tool.kernelgate.identity.controls]]

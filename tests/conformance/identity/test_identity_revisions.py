@@ -9,9 +9,10 @@ import pytest
 from kernelgate._identity.build.jobs import files_read
 from kernelgate.runners._sources.sources import Source
 
-from support.identity_runs import Repository, identity, ptx, tool
+from support.identity_runs import Repository, identity, ptx
 from support.projects import PREAMBLE
 from support.sources import row_sum
+from support.tools import tool
 
 SETTINGS = """
 [tool.kernelgate]

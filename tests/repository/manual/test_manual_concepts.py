@@ -10,8 +10,8 @@ from kernelgate.runners._ptx.schedules import Late
 
 from support.paths import ROOT
 from support.races.model import Gpu, repeat_gate
-from support.sample_receipts import program
 from support.sources import lines
+from support.tools import tool
 
 REUSED_TILE = """
 __kernel void sum(__global const float* x, __global float* y, int n) {
@@ -49,7 +49,7 @@ def test_races(page):
 @walk("receipts.md")
 def test_receipts(page):
     page.commit_fixtures()
-    page.shell(f"mkdir .ssh && {program('ssh-keygen')} -q -t ed25519 -N '' -f .ssh/id_ed25519")
+    page.shell(f"mkdir .ssh && {tool('ssh-keygen')} -q -t ed25519 -N '' -f .ssh/id_ed25519")
     page.sh("kernelgate sign", {"~/": "./"})
     page.commit_refactor("fixtures/embedding/embed.cu")
     page.console("kernelgate verify")

@@ -18,15 +18,14 @@ from support.libraries import build, row_sum_source
 from support.libraries import declaration as library_declaration
 from support.paths import ROOT
 from support.projects import checker
-from support.sample_receipts import program
-from support.tools import need
+from support.tools import need, tool
 
 
 @walk("host-code.md")
 def test_host_code(page):
     page.save("cuda", "sum.cu")
     page.project.write("pyproject.toml", page.take("toml") + 'chips = ["sm_90"]\n')
-    entry = {"directory": str(page.path), "file": "sum.cu", "command": f"{program('nvcc')} -O1 -c sum.cu"}
+    entry = {"directory": str(page.path), "file": "sum.cu", "command": f"{tool('nvcc')} -O1 -c sum.cu"}
     page.project.write("out/release/compile_commands.json", json.dumps([entry]))
     (kernel,) = page.project.kernels(page.save("python", "contract_sum.py"))
     assert kernel.builds["cuda"].all_options == ("-O1",)

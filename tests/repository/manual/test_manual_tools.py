@@ -6,7 +6,7 @@ from walking import swapped, walk
 
 from support.commands import command
 from support.listings import listing
-from support.sample_receipts import program
+from support.tools import tool
 
 SHADER = """OpEntryPoint GLCompute %main "main"
 OpExecutionMode %main LocalSize 1 1 1
@@ -64,7 +64,7 @@ def test_identity(page):
     page.project.write("pyproject.toml", settings)
     page.shell("git add . && git commit -qm base")
     page.commit_refactor("kernels/norm.cu")
-    program("nvcc")
+    tool("nvcc")
     page.sh("kernelgate identity")
     source.write_text(swapped(source.read_text(), {"1e-6f": "1e-5f", "bounds__(128)": "bounds__(1024, 2)"}))
     page.shows("changed", page.shell("git commit -qam change && kernelgate identity main HEAD", status=1))
@@ -105,7 +105,7 @@ def test_verifiers(page):
     page.project.contract(compiler + page.take("python", "kg.valid"), "contract_valid.py")
     page.project.write("golden/a/k.ptx", ".version 8.0\n.target sm_80\n.address_size 64\n.entry k() { ret; }\n")
     page.project.write("kernel.spvasm", "OpCapability Shader\nOpMemoryModel Logical GLSL450\n" + SHADER)
-    page.shell(f"{program('spirv-as')} --target-env vulkan1.2 kernel.spvasm -o kernel.spv")
-    page.shell(f"mkdir -p build/bin && ln -s {program('mlir-opt-19')} build/bin/my-opt")
+    page.shell(f"{tool('spirv-as')} --target-env vulkan1.2 kernel.spvasm -o kernel.spv")
+    page.shell(f"mkdir -p build/bin && ln -s {tool('mlir-opt-19')} build/bin/my-opt")
     run = page.project.pytest("-m", "gate5", "--kg-in-process")
     assert list(run.outcomes.values()) == ["pass"] * 3, run.text

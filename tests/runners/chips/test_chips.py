@@ -314,7 +314,7 @@ def test_a_wrong_setting_is_refused_with_its_cause(text, cause):
     assert cause in str(error.value)
 
 
-def test_a_whole_row_from_before_launch_attributes_takes_them_from_the_chip_before_it():
+def test_a_row_without_the_optional_fields_takes_them_from_the_chip_before_it():
     later = ("large_cluster_groups", "tensor_maps", "cores", "fewest_cores")
     row = {key: list(value) if isinstance(value, tuple) else value for key, value in vars(CHIPS["sm_100"]).items()}
     row = {key: value for key, value in row.items() if key not in ("name", "target", *later)}

@@ -52,7 +52,7 @@ def test_fixtures_compile(path, tmp_path):
     assert nvrtc.compile_source(Source(path, (), path.parent), "sm_80", tmp_path)[0].startswith(b"\x7fELF")
 
 
-def test_every_cuda_control_compiles_to_other_code_than_its_twin(tmp_path):
+def test_every_cuda_control_compiles_to_other_code_than_its_baseline(tmp_path):
     folder = Path(controls.__file__).parent
 
     def cubin(kernel):

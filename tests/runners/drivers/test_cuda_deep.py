@@ -76,7 +76,7 @@ def test_the_sanitizer_finds_what_this_gpu_never_shows(project):
     assert "barrier_of_other_lanes" in str(deep.predicate["controls"])
 
 
-def test_outsized_batches_show_a_narrow_index(project):
+def test_oversized_batches_show_a_narrow_index(project):
     names = ["short_row", "int_offset", "right"]
     assert findings(run(project, names, "-m", "gate3")) == dict.fromkeys(names, "pass")
     deep = run(project, names, "-m", "gate3", "--kg-deep", "--kg-deep-seconds=1")

@@ -8,8 +8,10 @@ from kernelgate._declare.implied import with_implications
 from kernelgate._project.compile_commands import why_flags_differ
 from kernelgate.receipts._format.math_flags import fast_math_flags
 from kernelgate.references._errors import DeclarationError
+from kernelgate.runners._compilers.objects import link_options
 from kernelgate.runners._drivers.cpu import CpuDevice
 from kernelgate.runners._sources.options import command_words
+from kernelgate.runners._sources.sources import Source
 
 NVCC = (
     "ccache /opt/cuda/bin/nvcc -forward-unknown-to-host-compiler -DA=1 -D B --options-file includes.rsp -O3 "
@@ -124,3 +126,8 @@ def test_a_corrupt_database_vouches_for_no_flags_and_an_absent_one_denies_none(p
     assert why_flags_differ(path, project.path, "cpu", "digest") is None
     project.write("out/compile_commands.json", "[{")
     assert "it is not JSON" in why_flags_differ(path, project.path, "cpu", "digest")
+
+
+def test_lineinfo_names_no_library(tmp_path):
+    source = Source(tmp_path / "sum.cu", ("-lineinfo", "-lcublas", "-O3"), tmp_path)
+    assert link_options(source) == ["-lcublas"]
