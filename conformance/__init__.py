@@ -17,8 +17,8 @@ Use `import kernelgate as kg`, and `help()` on any of these:
 - `compile_commands` names the folder of a compile_commands.json, or is false.
 - `policy` and `identity` are described by the `--help` of `kernelgate verify` and `kernelgate identity`.
 
-pytest imports this package in every run of an environment, so the public names load on first use. The worker imports
-it before pytest does, which would warn of that without the word PYTEST_DONT_REWRITE here.
+pytest imports this package in every run, even one with no kernels, so the public names load only on first use. The
+worker imports it before pytest does, and the word PYTEST_DONT_REWRITE keeps pytest from warning about that.
 """
 
 import importlib

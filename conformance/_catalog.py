@@ -1,6 +1,6 @@
 """The gates' names and reason codes. Users store both, so neither is ever renamed.
 
-It imports only the standard library, since the pytest plugin loads it in every run of an environment.
+It imports only the standard library, since pytest loads it in every run, even one with no kernels.
 """
 
 from collections.abc import Callable
@@ -34,7 +34,8 @@ GATE_SPELLINGS = {name: gate.marker for gate in GATES.values() for name in (gate
 DEFAULT_SEED = 7
 #: The module attribute under which a file's declarations are listed.
 REGISTRY = "__kernelgate_kernels__"
-#: While a test runs, the last of these runs its calls of `kg.check`, given the kernel and what declares it.
+#: While a test runs, the plugin puts a function here. `kg.check` calls the last one in place of running by itself, and
+#: gives it the user's kernel and a function that declares it.
 CALL_RUNNERS: list[Callable[[object, Callable[[], Any]], Any]] = []
 
 LIMIT_REASONS = {

@@ -7,10 +7,16 @@ from typing import Any
 
 from kernelgate._declare import arguments
 from kernelgate._declare.arguments import Paths
-from kernelgate._declare.builds import framework_builds, library_builds, read_pipelines, source_builds
+from kernelgate._declare.builds import (
+    framework_builds,
+    library_builds,
+    read_pipelines,
+    source_builds,
+    with_project_flags,
+)
 from kernelgate._declare.consistency import check_consistency
 from kernelgate._declare.kernel import Kernel, NamedCall
-from kernelgate._declare.native import share_names, with_project_flags
+from kernelgate._declare.named_functions import share_names
 from kernelgate._declare.options import Dim, InjectedFault, Known, plain_name
 from kernelgate._declare.site import Site
 from kernelgate._declare.todo import require_filled
@@ -18,11 +24,12 @@ from kernelgate.references._errors import DeclarationError, require_known
 from kernelgate.references._ops.collectives import CollectiveOp
 from kernelgate.references._protocol import DeclaredReference
 
+# The key under which `declared_at` passes its site to `kernel`. No keyword that a user types has a space.
 _SITE = "declared at"
 
 
 def declared_at(site: Site, op: DeclaredReference, **arguments: Any) -> Callable[[Callable[..., Any]], Kernel]:
-    """Call `kernel` for code of the user's that is further up the stack."""
+    """Call `kernel` on behalf of the user's code at `site`, as `kg.check` does."""
     arguments[_SITE] = site
     return kernel(op, **arguments)
 
@@ -56,67 +63,75 @@ def kernel(
 ) -> Callable[[Callable[..., Any]], Kernel]:
     """Declare that the decorated function, the launcher, runs a kernel that computes `op`.
 
-    `op` is a built-in op, an op from `kg.op` or one from `ref.from_torch`. The kernel is registered with the module
-    that is being imported, so a loop or a helper can declare kernels. A misspelt name is refused at collection.
+    `op` is a built-in op, an op from `kg.op`, or one from `ref.from_torch`. The kernel is registered with the module
+    that is being imported, so a loop or a helper can declare kernels. A mistake is reported when pytest collects it.
 
-    The code is given by one of `source`, `library` and `framework`:
+    **The code.** Give exactly one of the first three.
 
-    - `source`: a path relative to the declaring file, a list of them, or a dict by backend. A file's suffix decides its
-      backends. A file may have 1 GiB at most.
-    - `library`: a built shared library, whose exported functions the launcher calls through `lib`.
-    - `framework`: "torch", for a launcher that gets tensors.
-    - `options`: compiler options as a list, or a dict of lists by backend. They follow those of a
-      `compile_commands.json`. A relative `-I` folder is relative to the declaring file, but only if the option has a
-      string of its own; `-isystem` needs a whole path. The source's own folder is searched first, and with NVRTC, PoCL
-      and NVIDIA's OpenCL, the current folder last.
-    - `covers`: more files for the receipt to pin.
-    - `backends`: the only backends to run on. `xpu` takes the options of `opencl` for the same files unless it has its
-      own, but not its known findings or controls.
-    - `chips`: those of the project's chips that this kernel serves, if not all.
-    - `pipelines`: for each Metal function, its `shared_bytes` and `max_threads`.
+    - `source` is a path relative to the declaring file, a list of paths, or a dict of them by backend. A file's suffix
+      decides its backends. A file may have 1 GiB at most.
+    - `library` is a built shared library. The launcher calls its exported functions through `lib`.
+    - `framework` can only be "torch". The launcher then gets tensors.
+    - `options` is a list of compiler options, or a dict of such lists by backend. They come after those from a
+      `compile_commands.json`.
+    - `covers` lists more files for the receipt to pin.
+    - `backends` lists the only backends to run on.
+    - `chips` lists the chips that this kernel serves, if it does not serve all of the project's.
+    - `pipelines` gives the `shared_bytes` and `max_threads` of each Metal function.
 
-    These say what the kernel promises:
+    A header is looked for in the source's own folder first. NVRTC, PoCL and NVIDIA's OpenCL also try the current
+    folder, last. An `-I` folder may be relative to the declaring file, if that option is a string of its own in the
+    list. An `-isystem` folder must be absolute.
 
-    - `served`: the production shapes, each a dict of all the op's dimensions. A shape's operands may hold 2^36 elements
-      at most.
-    - `dims`: a `kg.dim` for each dimension that also takes smaller sizes. Batch dimensions do so by default.
-    - `domain`: for each input, "finite" or a range (low, high). A range may have an infinite end, and never holds NaN.
-      What this excludes is reported, and never counts as a pass.
-    - `inplace`: the outputs that are written over inputs, as {"y": "x"}.
-    - `overwritten`: the inputs that the kernel may destroy.
-    - `takes`: a list of "offset" and "strided", or a dict of such lists by operand. An offset operand starts one
-      element past an aligned address. A strided one has padding after each row, so the launcher must pass on
+    For the same files, `xpu` uses the options of `opencl` unless it has its own. It does not inherit the known findings
+    or the controls of `opencl`.
+
+    **What the kernel promises.**
+
+    - `served` lists the production shapes. Each is a dict of all the op's dimensions, and its operands may hold 2^36
+      elements at most.
+    - `dims` gives a `kg.dim` for each dimension that also takes smaller sizes. Batch dimensions do so by default.
+    - `domain` limits an input to "finite" values, or to a range (low, high). A range may have an infinite end, and
+      never includes NaN. What a domain excludes is reported, and never counts as a pass.
+    - `inplace` names the outputs that are written over inputs, as in {"y": "x"}.
+    - `overwritten` names the inputs that the kernel may destroy.
+    - `takes` lists the layouts that it accepts, for all operands or in a dict by operand. An "offset" operand starts
+      one element past an aligned address. A "strided" one has padding after each row, so the launcher must pass on its
       `.strides`.
-    - `batch_invariant`: whether a row's bits are independent of its batch, along the op's first batch dimension.
-    - `replaces`: another declared kernel, whose bits this one must give, apart from NaN payloads.
-    - `known`: the `kg.known` findings that it is allowed to fail with.
+    - `batch_invariant` promises that a row's bits do not depend on the other rows, along the first batch dimension.
+    - `replaces` is another declared kernel, whose bits this one must give. NaN payloads may differ.
+    - `known` lists the `kg.known` findings that it is allowed to fail with.
 
-    These say how it is run:
+    **How it is run.**
 
-    - `variants`: {"block": [64, 128]} makes a test for each value, which the launcher, `pack` and `setup` may take.
-    - `setup`: a function that runs once in each worker, for each variant and backend. It may take `device`, `image`,
-      parameters and variants. The launcher takes its result as `setup`.
-    - `pack`: a function from inputs, dimensions and parameters to a dict. It gets read-only NumPy arrays, with
-      `ml_dtypes` types for bf16 and FP8. Each array that it returns becomes a dense, guarded operand, and anything else
-      reaches the launcher as it is. A case that is launched again is not packed again.
-    - `controls`: the `kg.plant` faults with which it must fail.
-    - `name`: its name, in place of the function's. Two kernels in a module cannot share one.
+    - `variants` makes a test for each value, as in {"block": [64, 128]}. The launcher, `pack` and `setup` may take the
+      value by its name.
+    - `setup` is a function that runs once in each worker, for each variant and backend. It may take `device`, `image`,
+      the op's parameters and variants. The launcher takes its result as `setup`.
+    - `pack` is a function that converts inputs to the kernel's own layout. It may take inputs, dimensions and
+      parameters, and returns a dict. Its inputs are read-only NumPy arrays, with the types of `ml_dtypes` for bf16 and
+      FP8. Each array that it returns becomes a dense, guarded operand, and any other value reaches the launcher as it
+      is. A case that is launched several times is packed once.
+    - `controls` lists the `kg.plant` faults with which it must fail.
+    - `name` replaces the function's name. Two kernels in one module cannot have the same name.
 
-    The launcher takes what it needs by name: operands, dimensions, the op's parameters, variants, `scratch`, `device`,
-    `setup`, and either `image` or `lib` and `stream`.
+    **The launcher** takes what it needs by name: operands, dimensions, the op's parameters, variants, `scratch`,
+    `device` and `setup`. To reach the code it takes either `image`, or `lib` and `stream`.
 
-    - `image.NAME[groups, threads, shared_bytes](...)` launches a kernel, and the third size is optional. On OpenCL it
-      fills a last `__local` parameter that is given no argument. CUDA also takes `cluster=`, `cooperative=` and
-      `dependent=`. `image["f<half>"]` instantiates a template.
-    - For `image`, NVRTC compiles a CUDA source if it can, and nvcc otherwise. NVRTC refuses host functions, and has
+    - `image.NAME[groups, threads](...)` launches a kernel, and `image["f<half>"]` instantiates a template. CUDA also
+      takes `cluster=`, `cooperative=` and `dependent=`.
+    - A third size in the brackets is the bytes of dynamic shared memory. On OpenCL it sizes a last `__local` parameter,
+      which then takes no argument.
+    - NVRTC compiles a CUDA source for `image` if it can, and otherwise nvcc does. NVRTC refuses host functions, and has
       only small stand-ins for `stdint.h`, `limits.h`, `float.h`, `math.h` and `stddef.h`.
-    - An operand has `.shape`, `.dtype`, `.strides`, `.byte_strides`, `.ptr` and `.at(nbytes)`. Dense ones are aligned
-      to 128 bytes wherever the code can tell. An OpenCL buffer may have no `.ptr`, and on an OpenCL GPU `.at` takes
-      only multiples of the base alignment.
-    - A Python number takes the parameter's type, and a wrong count, size or kind of argument is refused before the
-      launch. An `extern "C"` function in a cubin or a fatbin tells only its parameters' sizes, and so does a zebin
-      built with `-exclude_ir`. There an `int` passes as an integer and a `float` as a float.
-    - `scratch(nbytes)` returns a guarded, poisoned workspace.
+    - An operand has `.shape`, `.dtype`, `.strides`, `.byte_strides`, `.ptr` and `.at(nbytes)`. A dense one is aligned
+      to 128 bytes, as far as the kernel can tell. An OpenCL buffer may have no `.ptr`. On an OpenCL GPU, `.at` takes
+      only multiples of the device's base alignment.
+    - A Python number takes the type of its parameter. A wrong number, size or kind of argument is refused before the
+      launch.
+    - Some binaries record only the sizes of parameters: a cubin or a fatbin for an `extern "C"` function, and a zebin
+      that is built with `-exclude_ir`. There an `int` is passed as an integer, and a `float` as a float.
+    - `scratch(nbytes)` returns a workspace that is guarded and filled with poison.
     - `device` has `.backend`, `.name`, `.max_threads` and `.max_shared_bytes`. For a source it also has `.chip`, which
       is None if the device does not tell, and on CUDA `.multiprocessors`.
     """
@@ -140,16 +155,10 @@ def kernel(
             elif framework:
                 found = framework_builds(framework, options, backends)
             else:
-                calls = [
-                    NamedCall(each, fitted)
-                    for each in (getattr(launcher, "launcher", launcher), setup)
-                    if callable(each)
-                ]
-                is_taken = "lib" in (*fitted.operands, *fitted.dims, *fitted.parameters)
-                names_lib = any(call.has_parameter("lib") for call in calls) and not is_taken
+                names_lib = _names_lib(fitted, getattr(launcher, "launcher", launcher), setup)
                 found = source_builds(source, options, backends, site.folders, names_lib=names_lib)
-                found = with_project_flags(found, site.file.parent)
-            # A .cl file brings xpu unasked, which is no reason to refuse a replacement of a kernel for opencl alone.
+                found = {each: with_project_flags(build, each, site.file.parent) for each, build in found.items()}
+            # A .cl file also implies xpu. That must not stop it from replacing a kernel that is only for opencl.
             if backends is None and isinstance(replaces, Kernel) and "xpu" not in replaces.builds and "opencl" in found:
                 found.pop("xpu", None)
             declared = Kernel(
@@ -186,3 +195,10 @@ def kernel(
         return declared
 
     return declare
+
+
+def _names_lib(op: DeclaredReference, *functions: object) -> bool:
+    """Tell whether a launcher or its `setup` asks for `lib`, and the op has nothing of its own by that name."""
+    if "lib" in (*op.operands, *op.dims, *op.parameters):
+        return False
+    return any(NamedCall(each, op).has_parameter("lib") for each in functions if callable(each))

@@ -88,7 +88,7 @@ def located(file: object, folders: Sequence[Path]) -> Path:
 
 
 def served_sizes(op: DeclaredReference, given: object) -> list[Shape]:
-    """Read the sizes that `served` gives. `served` adds those that follow from them."""
+    """Read `served=` as it is written, with the op's free dimensions only."""
     free = op.free_dims
     if not isinstance(given, list | tuple) or not given:
         raise DeclarationError(f"served must list the production shapes, such as {[dict.fromkeys(free, 64)]}")
@@ -104,6 +104,7 @@ def served_sizes(op: DeclaredReference, given: object) -> list[Shape]:
 
 
 def served(op: DeclaredReference, given: object) -> list[Shape]:
+    """Read `served=`, and add to each shape the sizes that the op fixes or derives."""
     shapes: list[Shape] = []
     for entry in served_sizes(op, given):
         known = {**dict.fromkeys(op.derived_dims, 1), **op.fixed_sizes, **entry}

@@ -3,12 +3,15 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from kernelgate._declare import arguments
 from kernelgate._declare.kernel import Build
 from kernelgate._declare.options import option_list
+from kernelgate._project.compile_commands import flags_of
+from kernelgate._project.settings import InputError
 from kernelgate.receipts._format.math_flags import fast_math_flags
 from kernelgate.references._errors import DeclarationError, require_known
 from kernelgate.runners._api.runner import Runner
@@ -25,9 +28,10 @@ from kernelgate.runners._registry import (
 )
 from kernelgate.runners._sources.files import in_real_folder
 from kernelgate.runners._sources.metal import may_define
+from kernelgate.runners._sources.options import without_pytorch
 from kernelgate.runners._sources.sources import CUDA_SUFFIXES, HOST_SUFFIXES, Source
 
-# The names of files whose contents must tell what they are for: libraries, objects, executables and ocloc's output.
+# The suffixes that do not tell a file's backend: those of libraries, objects, executables and ocloc's output.
 _CONTAINER = re.compile(r"|\.(so|o|a|ar|bin|out|elf|\d+)")
 _PIPELINE_KEYS = ("shared_bytes", "max_threads")
 
@@ -35,7 +39,7 @@ _PIPELINE_KEYS = ("shared_bytes", "max_threads")
 def source_builds(
     source: object, options: object, backends: object, folders: Sequence[Path], *, names_lib: bool
 ) -> dict[str, Build]:
-    """Read `source=`. Each file's suffix decides its backends and their runners, with whether `lib` is named."""
+    """Read `source=`. A file's suffix decides its backends. Their runners also depend on whether `lib` is named."""
     paths: dict[str, list[Path]] = {}
     runners: dict[str, Runner] = {}
     files_by_backend = source if isinstance(source, Mapping) else {None: source}
@@ -89,13 +93,31 @@ def library_builds(library: object, options: object, backends: object, folders: 
     except ImageError as error:
         if not why_no_libraries():
             raise DeclarationError(str(error)) from None
-        # This system's own kind of library is no mistake. Its checks are not run, and say why.
+        # Libraries cannot run on this system, so the file may be fine. Its checks will be not run, and say why.
         chosen = ["cpu"]
     stated = option_list(options)
     if others := [option for option in stated if not fast_math_flags([option])]:
         advice = "it can only state that it was built with --use_fast_math or -ffast-math"
         raise DeclarationError(f"a library is built already, so options cannot hold {others[0]}; {advice}")
     return dict.fromkeys(chosen, Build(LIBRARY, (path,), stated))
+
+
+def with_project_flags(build: Build, backend: str, base: Path) -> Build:
+    """Give each of a build's files the flags that a compile_commands.json has for it."""
+    if build.runner not in (CUDA, HIP, HOST_CODE, HIP_HOST_CODE):
+        return build
+    try:
+        found = {path: flags_of(path, base, backend) for path in build.paths}
+    except InputError as error:
+        raise DeclarationError(str(error)) from None
+    project = {path: flags for path, flags in found.items() if flags is not None}
+    # An image is loaded alone, so there is nothing for it to be linked with.
+    if build.runner in (CUDA, HIP):
+        for path, flags in project.items():
+            project[path] = replace(flags, options=tuple(each for each in flags.options if each != "-rdc=true"))
+        return replace(build, project=project)
+    project = {path: replace(flags, options=without_pytorch(flags.options, base)) for path, flags in project.items()}
+    return replace(build, project=project, options=without_pytorch(build.options, base))
 
 
 def _has_hip_file(source: object) -> bool:

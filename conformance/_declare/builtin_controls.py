@@ -67,7 +67,7 @@ def prebuilt_path(baseline: Kernel, fault: InjectedFault | None) -> Path:
 
 
 def with_prebuilt_image(kernel: Kernel, fault: InjectedFault | None) -> Kernel:
-    """Replace a chip's control's source by the image that we ship."""
+    """Return a chip's control with the image that we ship in place of its source."""
     paths = (prebuilt_path(kernel, fault),)
     return replace(kernel, builds={backend: replace(build, paths=paths) for backend, build in kernel.builds.items()})
 

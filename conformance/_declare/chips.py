@@ -11,7 +11,7 @@ from kernelgate.references._errors import DeclarationError, require_known
 if TYPE_CHECKING:
     from kernelgate.runners._chips.table import Chip
 
-UNLAUNCHED_MODES = ("list", "error")
+_UNLAUNCHED_MODES = ("list", "error")
 
 
 def project_of(kernel: Kernel, root: Path) -> Project:
@@ -52,6 +52,6 @@ def chips_of(kernel: Kernel, root: Path) -> list["Chip"]:
 def unlaunched_mode(project: Project) -> str | None:
     """Return the project's `unlaunched` setting, for kernels that nothing launches, or None."""
     mode = project.settings.get("unlaunched")
-    if mode is not None and mode not in UNLAUNCHED_MODES:
+    if mode is not None and mode not in _UNLAUNCHED_MODES:
         raise InputError(f'{project.name}: tool.kernelgate.unlaunched must be "list" or "error", not {mode!r}')
     return mode

@@ -15,10 +15,10 @@ from kernelgate.references._formula.op import Op
 from kernelgate.references._ops.collectives import CollectiveOp
 from kernelgate.runners._registry import DISTRIBUTED
 
-MOST_RANKS = 64
+_MOST_RANKS = 64
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, kw_only=True)
 class Collective(Kernel):
     """A PyTorch kernel that runs in one process for each rank. It has a variant for each world size."""
 
@@ -55,25 +55,25 @@ def collective(
     """Declare that the decorated launcher, run on every rank, computes the collective `op`.
 
     `op` is `ref.all_reduce`, `ref.reduce_scatter`, `ref.all_gather` or `ref.exchange`. There is a test for each gate
-    and world, such as `gather::gate3-cpu-world_4`.
+    and number of ranks, such as `gather::gate3-cpu-world_4`.
 
-    - `worlds`: the numbers of ranks that it serves, each from 2 to 64.
-    - `served`, `dims`: the production sizes. Smaller ones are tried too, unless `dims` narrows them or the launcher
-      raises `kg.Refused` on every rank.
-    - `setup`: a function that runs on each new rank, after the process group is made. It may take `rank`, `world`,
+    - `worlds` lists the numbers of ranks that it serves, each from 2 to 64.
+    - `served` lists the production sizes. Smaller ones are tried too. To rule some out, give `dims`, or raise
+      `kg.Refused` in the launcher on every rank.
+    - `setup` is a function that runs on each new rank, once the process group exists. It may take `rank`, `world`,
       `op`, `uses`, `refuse`, `device` and variants.
-    - `transport`: the name that every call must state with `uses(name)`. From `setup`, that applies to every call.
-      kernelgate takes your word for it.
-    - `backends`: ["cpu"] or ["cuda"], if not both.
-    - `covers`, `inplace`, `variants`, `known`, `controls`, `name`: as in `kg.kernel`. A control plants a `launcher` or
-      a `setup`, and runs in the largest world. A known finding must show in every world.
+    - `transport` names the transport that the collective must use. The launcher confirms it by calling `uses(name)`
+      each time, or `setup` does so once for all calls. kernelgate takes your word for it.
+    - `backends` is ["cpu"] or ["cuda"]. By default it runs on both.
+    - `covers`, `inplace`, `variants`, `known`, `controls` and `name` work as in `kg.kernel`. A control replaces the
+      `launcher` or the `setup`, and runs in the largest world. A known finding must show in every world.
 
-    The launcher may take `x`, `y`, `n`, `rank`, `world`, `op`, `uses`, `scratch`, `device`, `setup`, variants, and in
-    an exchange `peer`. It fills the tensor `y` or returns it. Peers are mutual and change from call to call, and in an
-    odd world one rank is its own peer.
+    The launcher fills the tensor `y`, or returns it. It may take `x`, `y`, `n`, `rank`, `world`, `op`, `uses`,
+    `scratch`, `device`, `setup` and variants. In an exchange it may also take `peer`. Ranks are paired anew for each
+    call, and in an odd world one rank is its own peer.
 
-    Each check starts new ranks. They import your file anew, with `RANK`, `WORLD_SIZE` and `LOCAL_RANK` set by the time
-    that `setup` runs. They are killed afterwards, so unlink a shared file as soon as all have opened it.
+    Each check starts new ranks, which import your file again. `RANK`, `WORLD_SIZE` and `LOCAL_RANK` are set by the time
+    that `setup` runs. The ranks are killed after the check, so unlink a shared file as soon as all have opened it.
     """
     site = Site.of(sys._getframe(1))
     require_known("argument of kg.collective", unknown, collective.__kwdefaults__ or ())
@@ -103,12 +103,6 @@ def collective(
                 controls=arguments.entries("controls", controls, InjectedFault),
                 transport=_transport(transport),
                 chips=(),
-                pipelines={},
-                pack=None,
-                domain={},
-                takes={},
-                batch_invariant=False,
-                replaces=None,
             )
             check_consistency(declared)
         except DeclarationError as error:
@@ -121,9 +115,9 @@ def collective(
 
 def _worlds(given: object) -> list[int]:
     listed = list(given) if isinstance(given, list | tuple | range) else []
-    if not listed or any(type(world) is not int or not 2 <= world <= MOST_RANKS for world in listed):
+    if not listed or any(type(world) is not int or not 2 <= world <= _MOST_RANKS for world in listed):
         raise DeclarationError(
-            f"worlds lists the numbers of ranks that it serves, each 2 to {MOST_RANKS}, as in [2, 4]"
+            f"worlds lists the numbers of ranks that it serves, each 2 to {_MOST_RANKS}, as in [2, 4]"
         )
     # The largest is first, since that is where a declaration's own controls run.
     return sorted(set(listed), reverse=True)

@@ -78,7 +78,7 @@ def _check_launchers(kernel: Kernel, settings: list[str]) -> None:
     wanted = {name for launcher in launchers for name in NamedCall(launcher, op).required}
     wanted |= {*kernel.inplace.values(), *kernel.overwritten, *kernel.takes} - {EVERY_OPERAND}
     inputs = _input_names(op)
-    # `pack` may be slow, so it is only called if a name must be one of its own.
+    # `pack` may be slow, so it is called only if some name can come from nowhere else.
     if kernel.pack is not None and not wanted <= {*inputs, *others}:
         inputs += _packed_names(kernel)
     for launcher in launchers:
@@ -103,7 +103,7 @@ def _packed_names(kernel: Kernel) -> list[str]:
     shape = min(kernel.served, key=kernel.op.elements)
     zeros = {name: np.zeros(each.extents(shape), each.format.dtype) for name, each in kernel.op.inputs.items()}
     try:
-        # What it switches now would reach every kernel of its file.
+        # A global switch of PyTorch's that `pack` sets now would otherwise apply to every kernel of its file.
         with process.undoing_changes() if kernel.framework else contextlib.nullcontext():
             return list(packed_inputs(kernel, zeros, shape, next(iter(kernel.variant_values.values()))))
     except Exception as error:

@@ -30,7 +30,7 @@ class Build:
     paths: tuple[Path, ...] = ()
     options: tuple[str, ...] = ()
     edits: tuple[tuple[str, str], ...] = ()
-    #: How the project's own build compiles each file, where it tells. `options` come after those.
+    #: Each file's flags in the project's compile_commands.json, if it has any. `options` come after those.
     project: Mapping[Path, ProjectFlags] = field(default_factory=dict)
     #: The functions that launchers are known to name. The kernels of one file that are built alike share this set.
     wanted: set[str] = field(default_factory=set, compare=False)
@@ -45,13 +45,13 @@ class Build:
 
     @property
     def all_options(self) -> tuple[str, ...]:
-        """The options of the first file, which is the kernel's own, after any more that the other files have."""
+        """The options of all its files. Those of the first, which is the kernel's own, come last and so win."""
         own = self.options_of(self.paths[0]) if self.paths else self.options
         others = (option for flags in self.project.values() for option in flags.options if option not in own)
         return (*dict.fromkeys(others), *own)
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, kw_only=True)
 class Kernel:
     """What `kg.kernel` returns, for `replaces=` and for pytest marks. Its attributes are not public."""
 
@@ -65,26 +65,26 @@ class Kernel:
     covers: Sequence[Path]
     #: None stands for all that the project serves.
     chips: tuple[str, ...] | None
-    pipelines: Mapping[str, Mapping[str, Any]]
     served: Sequence[Shape]
     dims: Mapping[str, Dim]
     inplace: Mapping[str, str]
-    pack: Callable[..., Any] | None
     variants: Mapping[str, Sequence[Any]]
     setup: Callable[..., Any] | None
-    domain: Mapping[str, Domain]
-    takes: Mapping[str, tuple[str, ...]]
-    batch_invariant: bool
-    replaces: "Kernel | None"
     known: Sequence[Known]
     controls: Sequence[InjectedFault]
-    overwritten: tuple[str, ...] = field(default=(), kw_only=True)
+    pipelines: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    pack: Callable[..., Any] | None = None
+    domain: Mapping[str, Domain] = field(default_factory=dict)
+    takes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    batch_invariant: bool = False
+    replaces: "Kernel | None" = None
+    overwritten: tuple[str, ...] = ()
     #: The op's operands that are in a block format.
-    blocks: Mapping[str, BlockOperand] = field(default_factory=dict, kw_only=True)
+    blocks: Mapping[str, BlockOperand] = field(default_factory=dict)
     #: The compiler flag from which a part of `domain` was inferred.
-    finite_by: str | None = field(default=None, kw_only=True)
-    #: What the chip at hand has added to `op`, in words.
-    chip_note: str = field(default="", kw_only=True)
+    finite_by: str | None = None
+    #: Says which options the device's chip has added to `op`.
+    chip_note: str = ""
     #: The user's own inputs at the first served shape, which gate 3 tries too.
     example: Mapping[str, Array] | None = None
 
@@ -119,7 +119,7 @@ class Kernel:
 
     @property
     def packs(self) -> bool:
-        """Whether the launcher gets other arrays than the op's inputs."""
+        """Whether the op's inputs are converted before the launcher gets them."""
         return bool(self.pack or self.blocks)
 
     @property
@@ -150,12 +150,12 @@ class Kernel:
 
     @property
     def names_for_setup(self) -> tuple[str, ...]:
-        """What `setup` may ask for beyond those of every kernel."""
+        """The further arguments that `setup` may take in this kind of declaration."""
         return ()
 
     @property
     def names_for_launcher(self) -> tuple[str, ...]:
-        """The same for the launcher."""
+        """The further arguments that the launcher may take."""
         return ()
 
     def runner_name(self, backend: str) -> str:
@@ -193,13 +193,11 @@ class Kernel:
     @cached_property
     def variant_values(self) -> dict[str, dict[str, Any]]:
         """Each combination of `variants`, by its part of a test's name."""
-        choices = [list(zip(_labels(name, values), values, strict=True)) for name, values in self.variants.items()]
-        return {
-            "-".join(label for label, _ in chosen): dict(
-                zip(self.variants, (value for _, value in chosen), strict=True)
-            )
-            for chosen in itertools.product(*choices)
-        }
+        labels = itertools.product(*(_labels(name, values) for name, values in self.variants.items()))
+        combinations = (
+            dict(zip(self.variants, each, strict=True)) for each in itertools.product(*self.variants.values())
+        )
+        return dict(zip(map("-".join, labels), combinations, strict=True))
 
     def admits(self, shape: Shape) -> bool:
         """Tell whether the declaration promises this shape."""
@@ -222,7 +220,7 @@ class Kernel:
         return self.is_within_domains(shape, values)
 
     def is_within_domains(self, shape: Shape, values: Mapping[str, Array]) -> bool:
-        """Tell the same of inputs that are known to have the shape and their types."""
+        """Tell whether inputs that have the right shapes and types also lie in their domains."""
         for name, operand in self.op.inputs.items():
             format, array = operand.format, values[name]
             if format.lowest >= 0 and (array < format.lowest).any():
@@ -271,7 +269,8 @@ class Kernel:
 class NamedCall:
     """A user's function that names what it needs, as a test names fixtures.
 
-    An argument with a default keeps it against an op's parameter that was not declared, so an op can gain parameters.
+    If an argument has a default, and the declaration leaves the op's parameter of that name unset, the function's own
+    default wins. A built-in op can therefore gain a parameter without changing what a launcher gets.
     """
 
     def __init__(self, function: Callable[..., Any], op: DeclaredReference) -> None:

@@ -1,6 +1,6 @@
-"""Foresee the functions that a launcher names in `lib` or `image`, so that one build of a source can hold them all.
+"""Find the functions that a launcher names in `lib` or `image`, so that one build of a source can hold them all.
 
-Nothing of the launcher's runs. A name that is missed here only costs another build.
+This reads the launcher's source, and does not call it. A name that is missed here only costs another build.
 """
 
 import ast
@@ -12,10 +12,34 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import FunctionType
 from typing import Any
 
+from kernelgate._declare.kernel import Kernel
+from kernelgate.runners._registry import CUDA, HIP_HOST_CODE, HOST_CODE
+
 _Definition = ast.FunctionDef | ast.Lambda
 
 
-def named_in(holder: str, functions: Iterable[Callable[..., Any]], given: Sequence[Mapping[str, Any]]) -> set[str]:
+def share_names(kernel: Kernel, siblings: Iterable[object]) -> None:
+    """Record the functions that a kernel names. It shares one build with any earlier kernel that is built alike."""
+    functions = [
+        kernel.launcher,
+        kernel.setup,
+        *(each for fault in kernel.controls for each in (fault.launcher, fault.setup)),
+    ]
+    given = [
+        {**kernel.op.parameters, **variant, **shape}
+        for variant in kernel.variant_values.values()
+        for shape in kernel.served
+    ]
+    builds = dict(kernel.builds)
+    for backend, build in builds.items():
+        if build.runner in (CUDA, HOST_CODE, HIP_HOST_CODE):
+            others = (each.builds.get(backend) for each in siblings if isinstance(each, Kernel))
+            builds[backend] = next((other for other in others if other == build), build)
+            builds[backend].wanted.update(_named_in(build.runner.arguments[0], filter(None, functions), given))
+    kernel.builds = builds
+
+
+def _named_in(holder: str, functions: Iterable[Callable[..., Any]], given: Sequence[Mapping[str, Any]]) -> set[str]:
     """Return the names in `holder.NAME` and `holder[NAME]`. `given` has the arguments of each call that may come."""
     names: set[str] = set()
     seen: set[object] = set()

@@ -1,4 +1,4 @@
-"""The small public parts of a declaration: `kg.dim`, `kg.known`, `kg.plant`, `kg.local` and `kg.Refused`."""
+"""`kg.dim`, `kg.known`, `kg.plant`, `kg.local` and `kg.Refused`, and the records that they return."""
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -63,9 +63,9 @@ Need = Capability | CheckFeature
 class ChipFault:
     """The part of an injected fault that lies in a chip or an image, and not in the source or the launcher."""
 
-    #: The chips' rule that must be broken, since several share a reason.
+    #: The rule of the chip that the fault must break. Several rules share one reason code.
     rule: str | None = None
-    #: Fields to replace in each kernel's record, and in the chip's row: for faults that no compiler will build.
+    #: For a fault that no compiler will build: the fields to replace in each kernel's resource usage, and in the chip.
     usage: Mapping[str, Any] = field(default_factory=dict)
     row: Mapping[str, Any] = field(default_factory=dict)
     #: Whether it takes the image that we ship, even where a compiler could build one.
@@ -93,7 +93,8 @@ class InjectedFault:
 def dim(tile: int | None = None, step: int = 1, min: int | None = None, **unknown: object) -> Dim:
     """Let a dimension take any multiple of `step`, from `min` up to its largest served size.
 
-    Sizes around `tile` are tried with care. `min=0` says that the kernel takes an empty batch.
+    If the kernel works in tiles, give their size as `tile`, and sizes around its multiples are tried too. `min=0` says
+    that the kernel takes an empty batch.
     """
     require_known("argument of kg.dim", unknown, ("tile", "step", "min"))
     if tile is not None:
@@ -106,11 +107,14 @@ def dim(tile: int | None = None, step: int = 1, min: int | None = None, **unknow
 
 
 def known(gate: int | str, reason: str, note: str = "", backend: str | None = None, **unknown: object) -> Known:
-    """Declare a finding that must keep failing `gate`, for `reason` alone, until this entry is removed.
+    """Record a failure that you accept for now. The check must keep failing for that reason, and for no other.
 
-    `gate` is a number, a marker such as "gate1", or a name such as "nonfinite". `reason` is the code in brackets at the
-    end of the failure's first line. `backend` keeps the entry to one backend. Once the finding is gone, the check fails
-    with `stale-known`. `python -m pydoc kernelgate._catalog` lists the codes.
+    - `gate` is a number, a marker such as "gate1", or a name such as "nonfinite".
+    - `reason` is the code in brackets at the end of the failure's first line. `python -m pydoc kernelgate._catalog`
+      lists the codes.
+    - `backend` limits the entry to one backend.
+
+    Once the kernel is fixed, the check fails with `stale-known` until you remove the entry.
     """
     require_known("argument of kg.known", unknown, ("gate", "reason", "note", "backend"))
     _require_reason_and_backend(reason, backend)
@@ -131,10 +135,10 @@ def plant(
 ) -> InjectedFault:
     """Declare a control: with this fault planted in it, the kernel must fail `gate` for `reason`.
 
-    The fault is an `edit` of the source as (old, new), more compiler `options`, or another `launcher` or `setup`.
+    The fault is an `edit` of the source as (old, new), more compiler `options`, or another `launcher` or `setup`. An
+    edit that matches nothing is refused at collection. `backend` limits the control to one backend.
 
-    Without the fault the kernel must not fail, or the run is void too. An edit that matches nothing is refused at
-    collection. `backend` keeps the control to one backend.
+    The run is void if the gate misses the fault, or if the kernel fails that gate even without it.
     """
     require_known("argument of kg.plant", unknown, ("edit", "options", "launcher", "setup", "backend"))
     _require_reason_and_backend(reason, backend)
@@ -150,7 +154,7 @@ def plant(
 
 
 def local(nbytes: int) -> Local:
-    """Make the argument for an OpenCL `__local` parameter."""
+    """Make the argument for an OpenCL `__local` parameter, or for a Metal `threadgroup` one."""
     if operator.index(nbytes) < 1:
         raise ValueError(f"kg.local takes a positive number of bytes, not {nbytes}")
     return Local(operator.index(nbytes))

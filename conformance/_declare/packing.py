@@ -48,7 +48,7 @@ def output_arrays(kernel: Kernel, shape: Shape) -> dict[str, Array]:
 
 
 def _laid_out(block: BlockOperand, inputs: Mapping[str, Input]) -> Mapping[str, Input]:
-    """Return an operand's buffers. Where its rows repeat, each is packed just once."""
+    """Return an operand's buffers. If its rows repeat, each distinct row is packed once."""
     parts = {part.name: inputs[part.name] for part in block.inputs.values()}
     codes = parts[block.inputs["codes"].name]
     if not (isinstance(codes, GatheredInput) and block.format.is_by_rows and len(block.dims) > 1):

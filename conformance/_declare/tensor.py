@@ -6,7 +6,10 @@ from kernelgate.runners._api.device import DeviceArray
 
 
 def tensor(x: DeviceArray) -> Any:
-    """Return a `torch.Tensor` that views an operand, or the bytes of scratch, to be reshaped or sliced for `lib`."""
+    """Return a `torch.Tensor` that views an operand, or the bytes of a scratch buffer.
+
+    Use it in the launcher of a PyTorch extension, to reshape or slice an operand before passing it to `lib`.
+    """
     from kernelgate.runners._drivers.torch.extension import Extension
 
     if Extension.current is None:

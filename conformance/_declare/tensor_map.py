@@ -24,22 +24,24 @@ def tensor_map(
 ) -> TensorMap:
     """Make the argument for a `CUtensorMap` parameter, with which a kernel copies boxes of an operand.
 
-    Axes are in the operand's own order, with the innermost last. `swizzle` is 0, 32, 64 or 128 bytes. `shape`,
-    `strides` in elements and a NumPy `dtype` view the memory in another way; scratch and `x.at(...)` need `shape` and
-    `dtype`. Elements past an edge are loaded as zeros.
+    Give `box` in the operand's own order of axes, with the innermost last. The kernel's coordinates run the other way,
+    with the innermost first. `swizzle` is 0, 32, 64 or 128 bytes. Elements past an edge are loaded as zeros.
 
-    The kernel's coordinates run the other way, innermost first. A map fails with `tensor-map` on a chip before `sm_90`,
-    and if it breaks a rule of `cuda.h`. These are the usual ones:
+    To view the memory in another way, give `shape`, `strides` in elements, or a NumPy `dtype`. Scratch and `x.at(...)`
+    always need `shape` and `dtype`.
 
-    - It has 1 to 5 axes, each of 1 to 2^32 elements.
-    - The address and each stride in bytes are multiples of 16.
-    - The box has 1 to 256 elements along each axis. Its innermost is a multiple of 16 bytes, and no wider than the
-      swizzle.
+    The check fails with `tensor-map` on a chip before `sm_90`, and if the map breaks a rule of `cuda.h`. These rules
+    are the ones that are usually broken:
+
+    - A map has 1 to 5 axes, each of 1 to 2^32 elements.
+    - Its address and each stride in bytes are multiples of 16.
+    - The box has 1 to 256 elements along each axis. Its innermost axis is a multiple of 16 bytes, and is no wider than
+      the swizzle.
 
     For anything else, such as an interleave or a packed type, call cuda-python's `cuTensorMapEncodeTiled` with `x.ptr`,
-    and pass the `CUtensorMap` that it returns. While gate 5 traces, kernelgate answers that call, so it needs no
-    driver. A module other than the launcher's must call it as `driver.cuTensorMapEncodeTiled`, and not import the name.
-    Maps for im2col need a driver.
+    and pass the `CUtensorMap` that it returns. Gate 5 answers that call itself, so it still needs no driver. For that
+    to work outside the launcher's module, write `driver.cuTensorMapEncodeTiled(...)` and do not import the name. Maps
+    for im2col do need a driver.
     """
     if not isinstance(x, Pointer):
         raise TypeError(f"kg.tensor_map takes an operand or scratch, not a {type(x).__name__}")

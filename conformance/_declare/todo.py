@@ -14,14 +14,14 @@ _SHOWN_BLANKS = 40
 
 
 def todo(what: str) -> NoReturn:
-    """Stand for something that is still to be written. It raises an error that lists all such blanks of the file."""
+    """Mark a part of a declaration as still to be written. It raises an error that lists all such parts of the file."""
     caller = sys._getframe(1)
     file = caller.f_code.co_filename
     raise _refusal(file, _blanks(file) or [(caller.f_lineno, what)])
 
 
 def require_filled(launcher: object) -> None:
-    """Refuse a launcher that has a blank. It might otherwise wait for a device, or for a branch that no check takes."""
+    """Refuse a launcher that has a blank now, since the launcher might never run, or never reach that line."""
     code = getattr(launcher, "__code__", None)
     if isinstance(code, CodeType) and "todo" in code.co_names:
         lines, blanks = {line for _, _, line in code.co_lines()}, _blanks(code.co_filename)
@@ -43,4 +43,4 @@ def _refusal(file: str, blanks: list[tuple[int, str]]) -> DeclarationError:
     lines = abridged_lines([f"line {line}: {what}" for line, what in blanks], _SHOWN_BLANKS, "")
     # The receipt keeps the last line.
     last = f"{Path(file).name} is not filled in: replace each kg.todo, or delete its declaration"
-    return DeclarationError("\n  ".join(["there is still to fill in:", *lines]) + f"\n{last}")
+    return DeclarationError("\n  ".join(["these are still to be filled in:", *lines]) + f"\n{last}")

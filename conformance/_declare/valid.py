@@ -72,24 +72,24 @@ def valid(
     name: str | None = None,
     **unknown: object,
 ) -> None:
-    """Declare a check of gate 5: that `verifier` accepts some PTX, SPIR-V or MLIR.
+    """Declare that `verifier` must accept some PTX, SPIR-V or MLIR. The check belongs to gate 5.
 
-    - `code`: paths or patterns relative to the declaring file, each of which must match a file. It may also be a
-      function that returns text or bytes, or a list or dict of them.
-    - `verifier`: a program's name, or its path relative to the declaring file. A name that holds neither `ptxas` nor
-      `spirv-val` is taken for an `mlir-opt`.
-    - `options`: the verifier's options. ptxas builds for the module's own `.target` unless they name another.
+    - `code` is one or more paths or patterns, relative to the declaring file. Each must match a file. It may also be a
+      function that returns text or bytes, or a list or a dict of them.
+    - `verifier` is a program's name, or its path relative to the declaring file. It is taken for an `mlir-opt` unless
+      its name contains `ptxas` or `spirv-val`.
+    - `options` lists the verifier's options. ptxas builds for the module's own `.target` unless they name another.
       `--allow-unregistered-dialect` is refused.
-    - `backend`: the backend that lists and selects the check. The default is `cuda` for ptxas, `opencl` for spirv-val
-      and `cpu` for MLIR.
-    - `known`, `name`: as in `kg.kernel`.
+    - `backend` is the backend under which the check is listed and selected. The default is `cuda` for ptxas, `opencl`
+      for spirv-val and `cpu` for MLIR.
+    - `known` and `name` work as in `kg.kernel`.
 
-    The verifier gets each module byte for byte, and SPIR-V assembly goes through `spirv-as` first. A module that it
-    rejects fails with `invalid-code` and the verifier's words, and so does one that is empty but for comments. A
-    missing verifier, an MLIR dialect that it lacks, or PTX that is newer than it, means not run.
+    The verifier gets each module unchanged, except that SPIR-V assembly goes through `spirv-as` first. If it rejects a
+    module, the check fails with `invalid-code` and the verifier's message. A module with nothing but comments fails
+    too. The check is not run if the verifier is missing, lacks an MLIR dialect, or is older than the PTX.
 
-    Each verifier must first accept a good module of ours and reject bad ones, under your options. If it does not, the
-    check is unproven, and a bad module that it accepts voids the run.
+    The verifier is tested first, with your options. It must accept a good module of ours and reject some bad ones, or
+    else the check is unproven. If it accepts a bad one, the run is also void.
     """
     site = Site.of(sys._getframe(1))
     require_known("argument of kg.valid", unknown, valid.__kwdefaults__ or ())

@@ -23,13 +23,13 @@ def parse(path: Path) -> ast.Module:
 
 
 def may_define(path: Path, name: str) -> bool:
-    """Tell, without running a file, whether its code has a name or imports every name of another."""
+    """Tell, without running a file, whether it could define a name: it mentions the name, or has `import *`."""
     nodes = ast.walk(parse(path))
     return any(getattr(node, key, None) in (name, "*") for node in nodes for key in ("name", "asname", "id"))
 
 
 def literal_names(path: Path) -> list[str]:
-    """Return the module-level names whose values are written out, and so follow from no other."""
+    """Return the module-level names that are assigned a literal, and so depend on no other name."""
     return [
         name
         for statement in parse(path).body
@@ -43,7 +43,7 @@ def load(path: Path, module_name: str, scaled: Mapping[str, Scaled]) -> ModuleTy
     """Run a file as a module. A size is replaced as soon as it is assigned, so that those made from it follow."""
 
     def resize(name: str, value: object) -> object:
-        # With another value it is the solution's own, such as a tile's N.
+        # If the solution gives this name another value, it means something else there, such as the N of a tile.
         written, checked = scaled[name]
         return checked if type(value) is type(written) and value == written else value
 

@@ -26,10 +26,10 @@ class Job:
     seed: int
     device: str = "cpu"
     is_eval: bool = False
-    #: Those of `kg.check`.
+    #: The options for `kg.check`.
     options: Mapping[str, Any] = field(default_factory=dict)
     scaled: Mapping[str, Scaled] = field(default_factory=dict)
-    #: Whether its inputs may take gigabytes.
+    #: Whether it runs at the sizes that the problem gives, so that its inputs may take gigabytes.
     has_own_sizes: bool = False
 
 
@@ -39,5 +39,5 @@ class SolutionSettings(Settings):
 
     job: Job
     solution: Path
-    #: The reference's, as it was traced where the solution is never imported.
+    #: The reference's digest, as the command traced it without importing the solution.
     digest: str

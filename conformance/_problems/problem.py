@@ -47,7 +47,7 @@ class Problem:
     def draw_inputs(self) -> list[Any]:
         inputs = None
         if self._job.has_own_sizes:
-            # The host takes ten seconds to draw what a GPU draws at once. A problem may need the host's tensors.
+            # A GPU draws large inputs ten seconds sooner, but some problems work only with tensors on the host.
             with contextlib.suppress(RuntimeError, TypeError), torch.device(self._job.device):
                 inputs = list(self._module.get_inputs())
         inputs = inputs or list(self._module.get_inputs())

@@ -20,12 +20,12 @@ from kernelgate.receipts._format.outcomes import ACCEPTED, ControlOutcome, Outco
 from kernelgate.receipts._progress import Progress
 from kernelgate.runners._api.device import Capability
 
-# Each later gate would pay for the same ending again.
+# After one of these, each later gate would only spend its time failing in the same way.
 _FINAL_REASONS = {"crash", "timeout", "launcher-error"}
 
 
 def check_solution(worker: Worker, job: Job, solution: Path, timeout: float, progress: Progress) -> Report:
-    """Run the gates, and if they pass the controls, which thus show that a gate can fail with the solution loaded."""
+    """Run the gates. If they pass, run the controls, which show that a gate can still fail with the solution loaded."""
     # It stands in for the solution's declaration, which only the worker makes.
     with progress.step("tracing the reference"):
         kernel = declare_against_itself(job)

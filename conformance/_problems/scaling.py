@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,11 +17,12 @@ from kernelgate._problems import files
 from kernelgate._problems.job import Scaled, Size
 from kernelgate._problems.problem import load_problem
 from kernelgate._project.settings import InputError
+from kernelgate.references._torch.placeholders import without_shape_errors_logged
 
-# A smaller number is seldom a size, but a window, a stride or an axis. And a norm over fewer values is ill-conditioned.
+# A smaller number is usually a window, a stride or an axis, and a norm over fewer values is ill-conditioned.
 _LEAST_SIZE = 8
 _LEAST_BATCH = 2
-# A problem that will not reach its budget is checked all the same, up to this size.
+# A problem that cannot be scaled down to its budget is still checked, if its tensors are no larger than this.
 _MOST_ELEMENTS = 1 << 24
 
 #: A name, and the place in its tuple or list if it has one.
@@ -46,26 +46,26 @@ class _Measured:
 def scale_down(path: Path, budget: int) -> dict[str, Scaled]:
     """Return the sizes to change, to bring each input, parameter and intermediate near to `budget` elements."""
     with files.running_problem(path):
-        whole = now = _measure(path, {})
-        if whole.error and whole.excess(budget):
-            raise InputError(f"{whole.error}; to be scaled down, it must run on tensors that hold no data")
-        values = {slot: value for name, size in whole.written.items() for slot, value in _slots(name, size)}
-        while now.excess(budget):
+        original = current = _measure(path, {})
+        if original.error and original.excess(budget):
+            raise InputError(f"{original.error}; to be scaled down, it must run on tensors that hold no data")
+        values = {slot: value for name, size in original.written.items() for slot, value in _slots(name, size)}
+        while current.excess(budget):
             for smaller in _smaller(values):
-                then = _measure(path, _scaled(whole.written, smaller))
+                trial = _measure(path, _scaled(original.written, smaller))
                 # An empty tensor would leave a step with nothing to do.
-                is_whole = not then.error and then.counts.count(0) <= whole.counts.count(0)
-                if is_whole and then.excess(budget) < now.excess(budget):
-                    values, now = smaller, then
+                is_valid = not trial.error and trial.counts.count(0) <= original.counts.count(0)
+                if is_valid and trial.excess(budget) < current.excess(budget):
+                    values, current = smaller, trial
                     break
             else:
                 break
-        if now.excess(max(budget, _MOST_ELEMENTS)):
+        if current.excess(max(budget, _MOST_ELEMENTS)):
             raise InputError(
                 f"{path.name} does not scale down to {budget} elements in a tensor; "
-                f"it fits --max-elements={max(now.counts)}"
+                f"it fits --max-elements={max(current.counts)}"
             )
-        return _scaled(whole.written, values)
+        return _scaled(original.written, values)
 
 
 def _smaller(values: _Values) -> Iterator[dict[_Slot, int]]:
@@ -111,7 +111,13 @@ def _is_size(value: object) -> bool:
 def _measure(path: Path, scaled: Mapping[str, Scaled]) -> _Measured:
     measured, names = _Measured(), files.literal_names(path)
     # The plain form of attention makes its matrix of scores, as the intervals do.
-    with _quietly(), torch.no_grad(), sdpa_kernel(SDPBackend.MATH), FakeTensorMode(allow_non_fake_inputs=True):
+    with (
+        contextlib.redirect_stdout(io.StringIO()),
+        without_shape_errors_logged(),
+        torch.no_grad(),
+        sdpa_kernel(SDPBackend.MATH),
+        FakeTensorMode(allow_non_fake_inputs=True),
+    ):
         try:
             with _Counter(measured.counts):
                 module = load_problem(path, scaled)
@@ -139,15 +145,3 @@ class _Counter(TorchDispatchMode):  # type: ignore[misc]
         if not op.is_view:
             self._counts += [int(each.numel()) for each in tree_leaves(result) if isinstance(each, torch.Tensor)]
         return result
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """Drop what the problem prints at each size, and PyTorch's log of each size that an op refuses."""
-    logger = logging.getLogger(FakeTensorMode.__module__)
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
-        with contextlib.redirect_stdout(io.StringIO()):
-            yield
-    finally:
-        logger.disabled = was_disabled

@@ -80,7 +80,7 @@ def main() -> None:
     os.set_inheritable(connection_descriptor, False)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     process.watch_from_import()
-    # Tracing needs it, and the command is still tracing the problem itself.
+    # Tracing needs this slow import. Doing it now overlaps it with the command's own tracing of the problem.
     importlib.import_module("torch._dynamo")
     server = _Server(connection.recv(), Heartbeat(heartbeat_descriptor))
     for method, *arguments in requests_on(connection):

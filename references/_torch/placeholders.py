@@ -3,7 +3,9 @@
 PyTorch's fake tensors do that, at up to a millisecond an op. A loop asks the same again and again, so answers are kept.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+import contextlib
+import logging
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -48,6 +50,17 @@ class Placeholders:
 
     def _wrapped(self, meta: torch.Tensor) -> FakeTensor:
         return FakeTensor(self.mode, meta, CPU)
+
+
+@contextlib.contextmanager
+def without_shape_errors_logged() -> Iterator[None]:
+    """Keep PyTorch from logging each shape that an op refuses. We try such shapes on purpose."""
+    logger = logging.getLogger(FakeTensorMode.__module__)
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
 
 
 def _form(tensor: torch.Tensor) -> _Form:

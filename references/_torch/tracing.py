@@ -1,7 +1,6 @@
 """Trace a PyTorch function at one shape, on tensors that hold no data, into a formula's graph."""
 
 import contextlib
-import logging
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -9,14 +8,14 @@ from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from kernelgate.references._formats import BF16, F16, Format
 from kernelgate.references._formula.graph import Node
-from kernelgate.references._torch.placeholders import CPU, Placeholders
+from kernelgate.references._torch.placeholders import CPU, Placeholders, without_shape_errors_logged
 from kernelgate.references._torch.rules import casts, indexing, moving, windows  # noqa: F401 (They register their rules.)
 from kernelgate.references._torch.rules.context import ELEMENTWISE, RULES, Call, Notes
 from kernelgate.references._torch.rules.elementwise import OF_BOOLS, OF_INTEGERS
@@ -60,7 +59,7 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
             torch.compiler.set_stance("force_eager"),
             torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None),
             sdpa_kernel(SDPBackend.MATH),
-            _quietly(),
+            without_shape_errors_logged(),
             self._placeholders.mode,
             self,
         ):
@@ -242,17 +241,6 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
             self._storages[key] = (Storage(value, layout, _ROUNDINGS.get(tensor.dtype), is_rounded=is_rounded), tensor)
         else:
             raise UntraceableError("allocates a tensor with gaps between its elements")
-
-
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """Keep PyTorch from logging each shape that an op refuses. We try such shapes on purpose."""
-    logger = logging.getLogger(FakeTensorMode.__module__)
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = was_disabled
 
 
 def _each(function: Callable[[Any], Any], tree: Any) -> Any:
