@@ -1,11 +1,16 @@
-"""What an all-reduce may give: one answer in rank order, and an interval in any order.
+"""The right results of an all-reduce: one value if the ranks are added in order, and an interval if in any order.
 
-Elements are passed as their bits, so that NaN payloads and the sign of zero survive. `sends` has a row for each rank.
+The interval is derived as follows, for n ranks:
 
-A collective's sum keeps subnormals, and is judged at any size. Every partial sum lies between the sum of the negative
-terms and that of the positive ones. Each of the n - 1 additions errs by half the accumulator's spacing at the larger of
-those two. If the accumulator has the output's type, the last addition is the store, and only n - 2 count. The sum has
-one right value if n is 2 or less, or if every term is a multiple of that spacing.
+- Every partial sum lies between the sum of the negative terms and the sum of the positive ones.
+- Each of the n - 1 additions may err by half of the accumulator's spacing at the larger of those two.
+- If the accumulator has the output's type, the last addition is also the store, so only n - 2 of them count.
+- The sum has one right value if n is 2 or less, or if every term is a multiple of that spacing.
+
+Unlike a formula's sum, a collective's must keep subnormals, and is judged however large it is.
+
+The functions here take elements as their bits, so that NaN payloads and the sign of zero survive. `sends` has a row for
+each rank.
 """
 
 import dataclasses

@@ -33,32 +33,38 @@ def op(
 ) -> Callable[[Callable[..., Any]], "OpTemplate"]:
     """Declare an op by its formula.
 
-    Each operand is described by its dimensions and, if it is not the op's `dtype`, its type:
-    `x="rows n"`, `target="rows: i32"`. `sizes` fixes the dimensions that never change, or ties them to others.
-    The function takes `f`, the inputs by name, and any parameters. It returns the output, or a dict of them.
+    Describe each operand by its dimensions, as in `x="rows n"`. Add a type if it is not the op's `dtype`, as in
+    `target="rows: i32"`. `out` describes the outputs in the same way. `sizes` fixes a dimension that never changes, or
+    computes it from others.
 
-    Call the decorated function with `dtype` and its parameters to get an op. Like the built-in ops, it also takes
-    `dtypes`, `quantize`, `accum`, `rounds`, `may_round`, `ties`, `matmul`, `flush_subnormals`, `fast_math`,
-    `output_bits` and `output_floor`, unless it has a parameter of the same name. `matmul` also covers attention's two
-    products, a matrix times a vector, and a chunked scan that is written as linear attention. Three things are
-    inferred:
-
-    - `fast_math=True`, from the compiler options `--use_fast_math`, `-ffast-math`, `-Ofast`,
-      `-funsafe-math-optimizations`, `-cl-fast-relaxed-math` and `-cl-unsafe-math-optimizations`.
-    - A finite domain for each operand that has none, from `-cl-finite-math-only`, `-cl-fast-relaxed-math`,
-      `-ffinite-math-only`, `-ffast-math` and `-Ofast`. Gate 1 is then n/a, unless it has a known finding or a control.
-    - `flush_subnormals=True`, when the check runs on an MI200 (`gfx90a`).
-
-    An integer output that comes from integer operands alone, with no division but `//`, must be exact, however large it
-    and its intermediates are. So must one where floats only choose among such integers, and the index of `f.take`. A
-    result outside the output's type must wrap around or saturate; write `% 2**64` or `f.minimum` to demand one of the
-    two. Anywhere else, integers have fp32's error bounds, so they are exact up to 2^24. `//` and `%` round down. An
-    integer operand with no stated range takes any value of its type, or only those up to 2^24 if no exact arithmetic
-    uses it.
-
-    A batch dimension is one that every output has, and that the formula never reduces, indexes or counts along.
-
+    The decorated function takes `f`, the inputs by name, and any parameters. It returns the output, or a dict of them.
     `python -m pydoc kernelgate.references._formula.language` describes the functions of `f`.
+
+    **Options.** Call the decorated function with `dtype` and its parameters to get an op. Like the built-in ops, it
+    also takes `dtypes`, `quantize`, `accum`, `rounds`, `may_round`, `ties`, `matmul`, `flush_subnormals`, `fast_math`,
+    `output_bits` and `output_floor`. A parameter of your own with such a name hides that option. `matmul` applies to
+    every matrix product, which includes attention's two, a matrix times a vector, and a chunked scan that is written
+    as linear attention.
+
+    Three things need no declaration:
+
+    - The compiler options `--use_fast_math`, `-ffast-math`, `-Ofast`, `-funsafe-math-optimizations`,
+      `-cl-fast-relaxed-math` and `-cl-unsafe-math-optimizations` imply `fast_math=True`.
+    - `-cl-finite-math-only`, `-cl-fast-relaxed-math`, `-ffinite-math-only`, `-ffast-math` and `-Ofast` imply a finite
+      domain for each operand that has none. Gate 1 is then n/a, unless it has a known finding or a control.
+    - Running on an MI200 (`gfx90a`) implies `flush_subnormals=True`.
+
+    **Integers** have fp32's error bounds, so they are exact up to 2^24. These must be exact at any size:
+
+    - an integer output that comes from integer operands alone, with no division but `//`;
+    - an integer output in which floats only choose among such integers;
+    - the index of `f.take`.
+
+    A result outside the output's type must either wrap around or saturate. Write `% 2**64` or `f.minimum` to demand
+    one of the two. `//` and `%` round down. An integer operand with no stated range is tested with values up to 2^24,
+    or with all those of its type if exact arithmetic uses it.
+
+    **A batch dimension** is one that every output has, and that the formula never reduces, indexes or counts along.
     """
     return lambda formula: OpTemplate(formula, inputs, out, sizes or {})
 
@@ -137,9 +143,7 @@ class OpTemplate:
         **given: Any,
     ) -> FormulaOp:
         """Run the formula on nodes in place of values, and return the op that holds its graph."""
-        if dtype is None:
-            raise DeclarationError(f"it needs dtype=, one of {', '.join(FLOATS)}")
-        require_known("dtype", [dtype], FLOATS)
+        dtype = checked_dtype(dtype)
         if not isinstance(rounds, list | tuple) or not isinstance(may_round, list | tuple):
             raise DeclarationError('rounds and may_round are lists of names, such as ["normed"]')
         # A formula's own parameter wins over an option of the same name.
@@ -153,11 +157,11 @@ class OpTemplate:
         quantised = self._quantised({} if quantize is None else quantize, operands)
         block_rules = [rule for block in blocks.values() for rule in block.size_rules]
         block_rules += [SizeRule(operands[name].dims[-1], each.column_step, True) for name, each in quantised.items()]
-        # Blocks are counted once every size is final.
+        # The rules that count blocks go last, once every other size is final.
         block_rules.sort(key=lambda rule: isinstance(rule, TiedSize))
         dims = tuple(dict.fromkeys([*self._dims, *(rule.dim for rule in block_rules)]))
         self._require_free_names(blocks, dims[len(self._dims) :])
-        inputs = self._drawn_inputs(operands, blocks, quantised)
+        inputs = self._generated_inputs(operands, blocks, quantised)
         # A matrix unit never sees a part as it is stored, so the subnormals of its type mean nothing there.
         formats = {name: F32 if each.format.is_float else each.format for name, each in inputs.items()}
         formats |= {name: each.format for name, each in operands.items()} | dict.fromkeys(blocks, FLOATS[dtype])
@@ -234,10 +238,10 @@ class OpTemplate:
                 raise DeclarationError(f"quantize takes {WRITTEN_FORMATS}, not {text!r}")
         return formats
 
-    def _drawn_inputs(
+    def _generated_inputs(
         self, operands: Mapping[str, Operand], blocks: Mapping[str, BlockOperand], quantised: Mapping[str, BlockFormat]
     ) -> dict[str, Operand]:
-        """Return the inputs that the gates draw, with its parts in place of each operand in a block format."""
+        """Return the inputs that the gates generate. An operand in a block format is replaced by its parts."""
         inputs: dict[str, Operand] = {}
         for name in self._inputs:
             if name in blocks:
@@ -250,7 +254,7 @@ class OpTemplate:
         return inputs
 
     def _require_free_names(self, blocks: Mapping[str, BlockOperand], new_dims: Sequence[str]) -> None:
-        """Refuse a formula that has a name which a block format brings along."""
+        """Refuse a formula that already uses a name that a block format needs, such as `b_scales`."""
         brought = [*new_dims, *(part.name for block in blocks.values() for part in block.inputs.values())]
         brought += [
             name for block in blocks.values() for name in (*block.buffer_names, *block.outputs) if name != block.name
@@ -298,6 +302,14 @@ def parse_operand(name: str, text: object, *, takes_blocks: bool = False) -> Ope
     if type_name.strip():
         _require_type(name, type_name.strip(), takes_blocks=takes_blocks)
     return OperandSpec(dims, type_name.strip())
+
+
+def checked_dtype(dtype: str | None) -> str:
+    """Return the name in `dtype=`, which every op needs."""
+    if dtype is None:
+        raise DeclarationError(f"it needs dtype=, one of {', '.join(FLOATS)}")
+    require_known("dtype", [dtype], FLOATS)
+    return dtype
 
 
 def accumulator(accum: str | int) -> Format:

@@ -11,7 +11,7 @@ from kernelgate.references._arrays.array import asarray
 
 Array = NDArray[Any]
 
-# What the least exact of the fast functions keep.
+# The bits that the least exact of the fast-math functions keep.
 FAST_MATH_BITS = 11
 _EXPONENT_BITS = np.int64(0x7FF << 52)
 
@@ -30,7 +30,7 @@ class Format:
     #: The exponent of the smallest normal number.
     min_exponent: int = 0
     has_infinity: bool = True
-    #: Without one, its bits are the only NaN.
+    #: In a format with no -0, that bit pattern is the only NaN.
     has_negative_zero: bool = True
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:

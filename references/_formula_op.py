@@ -31,14 +31,14 @@ from kernelgate.references._protocol import (
 )
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class FormulaOp(Op):
     """What calling a `kg.op` gives. It implements `Reference`, and its attributes are not public."""
 
     #: Traces the formula again with some options changed. None where the formula is not at hand.
-    retrace: Callable[..., "FormulaOp"] | None
-    blocks: Mapping[str, BlockOperand] = field(default_factory=dict, kw_only=True)
-    quantised: Mapping[str, BlockFormat] = field(default_factory=dict, kw_only=True)
+    retrace: Callable[..., "FormulaOp"] | None = None
+    blocks: Mapping[str, BlockOperand] = field(default_factory=dict)
+    quantised: Mapping[str, BlockFormat] = field(default_factory=dict)
 
     @property
     def free_dims(self) -> tuple[str, ...]:
@@ -55,7 +55,7 @@ class FormulaOp(Op):
         op = self.with_cuts
         evaluate = partial(expect, op, values, shape, error_bounds, accumulator)
         around = partial(self._around, values, shape, error_bounds, accumulator)
-        # Of the first two, the host could repeat no small part.
+        # The host must be able to check a small part of what a GPU computes. In the first two cases it cannot.
         if self.options.output_bits or not op.separable_dims or not is_offloaded(op.work(shape)):
             return evaluate()
         return offloaded(lambda site: evaluate(site=site), around)
@@ -69,7 +69,7 @@ class FormulaOp(Op):
         name: str,
         index: Index,
     ) -> Part:
-        """Compute the window of an output that holds an element, from the element's own group of the inputs."""
+        """Compute only the window of an output that holds one element, so that the host can check a GPU's result."""
         op, output = self.with_cuts, self.outputs[name]
         at = dict(zip(output.dims, index, strict=True))
         group: dict[str, range] = {}
@@ -160,7 +160,7 @@ class FormulaOp(Op):
                     yield name, other, op
 
     def _other_values(self, name: str, value: object) -> list[Any]:
-        """List a parameter's other values, if it is a flag or the formula names them when it refuses one."""
+        """List a parameter's other values. Those of a string come from the formula's error for an invalid one."""
         if isinstance(value, bool):
             return [not value]
         if isinstance(value, str) and self.retrace is not None:

@@ -106,8 +106,9 @@ class Reference(Protocol):
 
     A shape gives a size to each name in `dims`. Values are arrays with the axes of their operand: float64, or
     the type of a 64-bit integer among `exact_inputs`.
-    Where a member names a safe answer, a reference that cannot tell may give that one: it costs time, or detail in a
-    failure, and never causes a false alarm.
+
+    Some members name a *safe* answer, which a reference may give if it cannot tell the true one. That costs time, or
+    detail in a failure, but never causes a false alarm.
     """
 
     # The signature.

@@ -93,8 +93,8 @@ class InjectedFault:
 def dim(tile: int | None = None, step: int = 1, min: int | None = None, **unknown: object) -> Dim:
     """Let a dimension take any multiple of `step`, from `min` up to its largest served size.
 
-    If the kernel works in tiles, give their size as `tile`, and sizes around its multiples are tried too. `min=0` says
-    that the kernel takes an empty batch.
+    If the kernel works in tiles, give their size as `tile`, and the sizes around it are tried too. `min=0` says that
+    the kernel takes an empty batch.
     """
     require_known("argument of kg.dim", unknown, ("tile", "step", "min"))
     if tile is not None:

@@ -17,7 +17,7 @@ from kernelgate._run.full_disk import FULL_DISK
 from kernelgate._run.plan import Call, Plan
 from kernelgate._run.results import CheckResult, ControlResult, Result
 from kernelgate.receipts._format.contracts import Contract, Declaration, DeclaredKernel
-from kernelgate.receipts._format.outcomes import ControlOutcome, Outcome, severity
+from kernelgate.receipts._format.outcomes import ControlOutcome, Outcome, outcome_rank
 from kernelgate.receipts._format.predicate import DeviceRecord, RunProblem, Selection, Subject
 from kernelgate.receipts._format.rows import OWN_CONTROL, CheckRow, ControlRow, Scope
 from kernelgate.receipts._format.statement import Statement
@@ -305,4 +305,4 @@ def _planned_pins(plan: Plan) -> list[Pin]:
 
 
 def _worst_device(results: Mapping[str, _Row]) -> str:
-    return min(sorted(results), key=lambda device: severity(results[device].outcome))
+    return min(sorted(results), key=lambda device: outcome_rank(results[device].outcome))

@@ -1,6 +1,7 @@
 """One difference between two receipts."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
@@ -55,3 +56,8 @@ def as_text(value: object) -> str:
 def from_to(old: object, new: object) -> str:
     """Return "old -> new"."""
     return f"{as_text(old) or 'none'} -> {as_text(new) or 'none'}"
+
+
+def shape_text(shape: Mapping[str, int]) -> str:
+    """Spell a shape as messages do, such as "rows=4 n=64"."""
+    return " ".join(f"{dim}={size}" for dim, size in shape.items())

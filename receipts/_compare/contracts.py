@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 from msgspec import UNSET
 from msgspec.structs import asdict
 
-from kernelgate.receipts._compare.changes import Change, as_text, from_to, improvement, note, regression
+from kernelgate.receipts._compare.changes import Change, as_text, from_to, improvement, note, regression, shape_text
 from kernelgate.receipts._format.contracts import Contract, DeclaredControl, DimRecord, KnownRecord, OpRecord, Range
 from kernelgate.receipts._format.digest import Json
-from kernelgate.receipts._format.math_flags import fast_math_flags, finite_math_flags
+from kernelgate.receipts._format.math_flags import fast_math_flags, finite_math_flags, math_flags
 from kernelgate.receipts._format.records import Maybe
 
 _T = TypeVar("_T")
@@ -36,10 +36,10 @@ def contract_changes(base: Contract, head: Contract) -> Iterator[Change]:
     yield from _field("framework", base.framework, head.framework, _framework)
     if (base.library or None) != (head.library or None):
         yield note("library changed", from_to(base.library, head.library))
-    # An earlier release recorded them only among the files.
+    # The receipt of an earlier release has no `covers`, and lists those files only in `files`.
     if head.library and base.covers and not head.covers and not set(base.covers) <= set(head.files):
         yield regression("dropped covers", ", ".join(base.covers))
-    yield from _field("served", base.served, head.served, _served)
+    yield from _field("served", base.served, head.served, partial(_coverage, "shape", spell=shape_text))
     yield from _field("dims", base.dims, head.dims, _dims)
     yield from _field("domain", base.domain, head.domain, _domain)
     yield from _field("takes", base.takes, head.takes, _takes)
@@ -77,7 +77,7 @@ def new_contract(contract: Contract) -> Iterator[Change]:
         allowed = {"accum": None if op.accum == "f32" else op.accum, "rounds": op.rounds, "may_round": op.may_round}
         allowed |= op.options or {}
     allowed["domain"] = contract.domain
-    allowed["options"] = sorted({flag for options in contract.options.values() for flag in _math_flags(options)})
+    allowed["options"] = math_flags(contract.options)
     yield note("new kernel", ", ".join(f"{name}={as_text(value)}" for name, value in allowed.items() if value))
     yield from _known([], contract.known)
 
@@ -94,6 +94,7 @@ def _field(
 
 
 def _unjudged(name: str, old: object, new: object) -> Change:
+    """Report a change that may or may not be harmless, as a regression."""
     return regression("contract changed", f"{name}: {from_to(old, new)}")
 
 
@@ -109,10 +110,6 @@ def _coverage(noun: str, old: list[_T], new: list[_T], spell: Callable[[_T], str
     """Compare two lists in which each entry is one more thing that is checked."""
     yield from (regression(f"dropped {noun}", spell(each)) for each in _only_in(old, new))
     yield from (improvement(f"new {noun}", spell(each)) for each in _only_in(new, old))
-
-
-def _served(old: list[dict[str, int]], new: list[dict[str, int]]) -> Iterator[Change]:
-    return _coverage("shape", old, new, lambda shape: " ".join(f"{dim}={size}" for dim, size in shape.items()))
 
 
 def _controls(old: list[DeclaredControl], new: list[DeclaredControl]) -> Iterator[Change]:
@@ -133,7 +130,7 @@ def _variants(old: list[str], new: list[str]) -> Iterator[Change]:
 
     old_names, new_names = (dict.fromkeys(name for each in side for name in parts(each)) for side in (old, new))
     pairs = zip(_only_in(old_names, list(new_names)), _only_in(new_names, list(old_names)), strict=False)
-    # Where they start alike, what differs may be the start of a value, as in "mode_fast_path".
+    # Two names with the same first word may be one name with two values, as "mode_fast_path" and "mode_slow_path" are.
     renamed = {was: now for was, now in pairs if was.partition("_")[0] != now.partition("_")[0]}
     kept = [parts(each).items() for each in new]
     for variant in _only_in(old, new):
@@ -295,10 +292,6 @@ def _framework(old: str | None, new: str | None) -> Iterator[Change]:
     yield note("framework changed", from_to(old, new))
 
 
-def _math_flags(options: list[str]) -> list[str]:
-    return [*fast_math_flags(options), *finite_math_flags(options)]
-
-
 def _options(old: dict[str, list[str]], new: dict[str, list[str]]) -> Iterator[Change]:
     """Compare the compiler options, and with them the backends that the kernel is declared for."""
     for backend in _differing_keys(old, new):
@@ -327,7 +320,7 @@ def _flag_changes(before: list[str], after: list[str], backend: str) -> Iterator
 
 
 def _newly_finite(base: Contract, head: Contract) -> Iterator[Change]:
-    """Report a finite-math flag that now takes effect, because what kept gate 1 running beside it is gone."""
+    """Report a finite-math flag that now turns gate 1 off, since what overrode the flag has been removed."""
     for backend, options in head.options.items():
         if flags := finite_math_flags(options):
             lost = [name for name, ends in (base.domain or {}).items() if math.inf in map(abs, _ends(ends))]

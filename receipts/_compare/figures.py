@@ -9,13 +9,14 @@ from kernelgate.receipts._format.metrics import ChipResult, FunctionUsage, Metri
 from kernelgate.receipts._format.outcomes import Outcome
 from kernelgate.receipts._format.rows import CheckRow
 
-# As shares of the error bound. Reordering a right kernel's arithmetic moves its error a little.
+# An error has grown if it rose by the large step, or doubled and rose by the small one. Both are shares of the error
+# bound. Less is ignored, since reordering a right kernel's arithmetic moves its error a little.
 _LARGE_STEP = 0.1
 _SMALL_STEP = 0.03
-# As a share of a check's outputs.
+# The rise in the share of unjudged outputs that counts as a regression.
 _UNJUDGED_STEP = 0.01
 _NEAR_LIMIT = 0.9
-# A check that failed stopped early, so its figures say only where.
+# A check that failed may have stopped early, so its figures cannot be compared.
 _RAN_TO_THE_END = (Outcome.PASS, Outcome.KNOWN, Outcome.UNPROVEN)
 
 
@@ -49,7 +50,7 @@ def figure_changes(
 def _pytorch(old: Json, new: Json) -> Iterator[Change]:
     """Compare the switches that a PyTorch kernel ran under, and the device kernels that it ran."""
     was, now = _mapping(old.get("switches")), _mapping(new.get("switches"))
-    # An earlier release recorded fewer. Under "others", one that is absent has its default.
+    # An earlier release recorded fewer switches, so compare those in both. "others" omits those at their defaults.
     pairs = {name: (was[name], now[name]) for name in was if name in now}
     was, now = map(_mapping, pairs.pop("others", (None, None)))
     pairs |= {name: (was.get(name, "default"), now.get(name, "default")) for name in was | now}

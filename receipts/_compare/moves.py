@@ -17,7 +17,7 @@ _IMAGES = (".cubin", ".fatbin", ".spv", ".zebin", ".hsaco", ".co", ".hipfb")
 def moves(old: Sequence[KernelRecord], new: Sequence[KernelRecord]) -> dict[str, str]:
     """Return the new id of each kernel that left its own, by its old id.
 
-    A new kernel stands for one old one at most. It must promise as much, or else have its name.
+    A new kernel succeeds at most one old one. It must promise at least as much, or else have the same name.
     """
     old_ids, new_ids = {kernel.id for kernel in old}, {kernel.id for kernel in new}
     left = [kernel for kernel in old if kernel.id not in new_ids]

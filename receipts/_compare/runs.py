@@ -10,7 +10,7 @@ from kernelgate.receipts._compare.figures import figure_changes
 from kernelgate.receipts._compare.moves import following, moves
 from kernelgate.receipts._format.contracts import Contract
 from kernelgate.receipts._format.digest import Json
-from kernelgate.receipts._format.outcomes import ControlOutcome, Outcome, Verdict, severity
+from kernelgate.receipts._format.outcomes import ControlOutcome, Outcome, Verdict, outcome_rank
 from kernelgate.receipts._format.predicate import CommandPredicate, GatesPredicate, Predicate, Subject
 from kernelgate.receipts._format.rows import OWN_CONTROL, CheckRow, ControlRow
 from kernelgate.receipts._format.statement import Statement
@@ -62,7 +62,9 @@ class _RunPair:
             why = next(blocker.message for blocker in blockers(self._head) if blocker.verdict == now)
             step = f"{was} -> {now}: {why}"
             yield (
-                regression("verdict changed", step) if severity(now) < severity(was) else note("verdict changed", step)
+                regression("verdict changed", step)
+                if outcome_rank(now) < outcome_rank(was)
+                else note("verdict changed", step)
             )
         for problem in self._head.problems:
             if problem not in self._base.problems:
@@ -76,7 +78,7 @@ class _RunPair:
             yield from (change.of(self._titles[key]) for change in self._kernel_changes(key))
 
     def coverage(self) -> Iterator[Change]:
-        """Yield what is no longer checked. Each loss is named once, by the largest thing that went."""
+        """Yield what is no longer checked. A dropped kernel, gate or backend is reported in place of its checks."""
         yield from (regression("dropped backend", f"{name}, for every kernel") for name in sorted(self._gone_backends))
         yield from (regression("dropped gate", f"{name}, for every kernel") for name in sorted(self._gone_gates))
         kept = {*self._new_kernels, *(check.kernel for check in self._new_checks.values())}
@@ -86,7 +88,7 @@ class _RunPair:
                 why = "it is still declared, but was not selected" if key in declared else ""
                 yield regression("dropped kernel", why).of(title)
         for key, check in self._old_checks.items():
-            if key not in self._new_checks and check.kernel in kept and not self._check_went_with_more(check):
+            if key not in self._new_checks and check.kernel in kept and not self._is_lost_check_reported(check):
                 yield regression("dropped check", f"it was {check.outcome}").of(self._title(check))
         for key, check in self._new_checks.items():
             if key not in self._old_checks and check.kernel in self._old_kernels and check.outcome == Outcome.PASS:
@@ -104,7 +106,7 @@ class _RunPair:
             elif old[key].planted != control.planted:
                 yield regression("control plants another fault", from_to(old[key].planted, control.planted)).of(key)
         for key, control in old.items():
-            if key not in new and not self._control_went_with_more(key, control):
+            if key not in new and not self._is_lost_control_reported(key, control):
                 yield regression("dropped control").of(key)
 
     def figures(self) -> Iterator[Change]:
@@ -148,7 +150,7 @@ class _RunPair:
         named = " ".join(filter(None, (self._titles[check.kernel], check.variant, check.gate)))
         return f"{named} on {check.backend}" if check.backend else named
 
-    def _check_went_with_more(self, check: CheckRow) -> bool:
+    def _is_lost_check_reported(self, check: CheckRow) -> bool:
         """Return whether the loss of its gate, backend or variant is reported already."""
         old, new = self._contracts_of(check.kernel)
         return (
@@ -158,7 +160,7 @@ class _RunPair:
             or check.variant in _lost(old.variants or (), new.variants or ())
         )
 
-    def _control_went_with_more(self, key: str, control: ControlRow) -> bool:
+    def _is_lost_control_reported(self, key: str, control: ControlRow) -> bool:
         """Return whether the loss of its gate, its backend or its declaration is reported already."""
         if control.gate in self._gone_gates or control.backend in self._gone_backends:
             return True
@@ -230,7 +232,7 @@ def _subjects(base: list[Subject], head: list[Subject]) -> Iterator[Change]:
 
 def _options(base: Predicate, head: Predicate) -> Iterator[Change]:
     if isinstance(base, CommandPredicate) and isinstance(head, CommandPredicate):
-        # These have no contracts. Their thresholds, orders and waivers are options.
+        # A command has no contracts, so its options are what it can weaken: thresholds, orders and waivers.
         old, new = base.selection, head.selection
         for key in old | new:
             if old.get(key) != new.get(key):
@@ -246,9 +248,9 @@ def _environment(base: Predicate, head: Predicate) -> Iterator[Change]:
     if base.tool.version != head.tool.version:
         yield note("kernelgate's version changed", from_to(base.tool.version, head.tool.version))
     old_devices = {(device.backend, device.runner): device for device in base.devices}
-    namesakes = {(device.backend, device.runner, device.name): device for device in base.devices}
+    by_name = {(device.backend, device.runner, device.name): device for device in base.devices}
     for new in head.devices:
-        old = namesakes.get((new.backend, new.runner, new.name)) or old_devices.get((new.backend, new.runner), new)
+        old = by_name.get((new.backend, new.runner, new.name)) or old_devices.get((new.backend, new.runner), new)
         for what, was, now in (
             ("device changed", old.name, new.name),
             ("driver changed", old.driver, new.driver),

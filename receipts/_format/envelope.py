@@ -1,8 +1,9 @@
 """A signed receipt: a DSSE envelope whose signatures are OpenSSH's.
 
-The file is a DSSE envelope of type `application/vnd.in-toto+json`. Each `sig` is an SSH signature (SSHSIG) of DSSE's
-pre-authentication encoding, in the namespace `kernelgate`, and `keyid` is the key's SHA-256 fingerprint. So `ssh-keygen
--Y verify` can check it, and tools that expect a bare signature cannot.
+The envelope's payload type is `application/vnd.in-toto+json`. Each `sig` is an SSH signature (SSHSIG) of DSSE's
+pre-authentication encoding, in the namespace `kernelgate`. Each `keyid` is the key's SHA-256 fingerprint.
+
+`ssh-keygen -Y verify` can check such a signature. DSSE tools that expect a bare signature cannot.
 """
 
 import base64

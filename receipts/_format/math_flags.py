@@ -1,7 +1,7 @@
 """The compiler options that change what a kernel is held to. A receipt records the options, and not what they imply."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 _FAST_MATH = (
     *("-use_fast_math", "-ffast-math", "-Ofast", "-funsafe-math-optimizations"),
@@ -34,6 +34,11 @@ def finite_math_flags(options: Iterable[str]) -> list[str]:
         elif word in _UNDOING_FINITE_MATH:
             flags.clear()
     return sorted(flags)
+
+
+def math_flags(options: Mapping[str, Sequence[str]]) -> list[str]:
+    """Return the flags of both kinds, from a contract's options for all its backends."""
+    return sorted({flag for each in options.values() for flag in (*fast_math_flags(each), *finite_math_flags(each))})
 
 
 def _words(options: Iterable[str]) -> list[str]:

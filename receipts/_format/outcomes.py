@@ -40,14 +40,14 @@ INCONCLUSIVE = (Outcome.UNPROVEN, Outcome.NOT_RUN)
 Ranked = TypeVar("Ranked", Outcome, ControlOutcome, Verdict)
 
 
-def severity(outcome: Ranked) -> int:
+def outcome_rank(outcome: Ranked) -> int:
     """Return a sort key that puts the worst first."""
     return list(type(outcome)).index(outcome)
 
 
 def worst(outcomes: Iterable[Ranked]) -> Ranked:
     """Return the worst of one or more outcomes."""
-    return min(outcomes, key=severity)
+    return min(outcomes, key=outcome_rank)
 
 
 class Detected(Protocol):

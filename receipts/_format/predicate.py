@@ -127,7 +127,7 @@ class Predicate(Struct, kw_only=True):
         return next((each for each in self.devices if (each.backend, each.runner, each.id) == wanted), None)
 
     def target_of(self, check: CheckRow) -> str | None:
-        """Return what compilers call the chip that a check ran on. PyTorch does not say, but another runner may."""
+        """Return the chip that a check ran on. PyTorch does not name it, so ask any runner that used that device."""
         device = self.device_of(check)
         alike = (each for each in self.devices if device and (each.backend, each.name) == (device.backend, device.name))
         return next((each.target for each in alike if each.target), None)

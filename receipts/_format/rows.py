@@ -7,7 +7,7 @@ from msgspec import UNSET, Struct
 
 from kernelgate.receipts._format.digest import Json
 from kernelgate.receipts._format.metrics import Metrics
-from kernelgate.receipts._format.outcomes import ControlOutcome, Outcome, severity
+from kernelgate.receipts._format.outcomes import ControlOutcome, Outcome, outcome_rank
 from kernelgate.receipts._format.records import Maybe, from_json
 from kernelgate.receipts._format.severities import severity_rank
 
@@ -15,7 +15,7 @@ from kernelgate.receipts._format.severities import severity_rank
 LIMITS_GATE = "gate5"
 #: The detail of a row that the run never got to. Stored verdicts depend on these words, so they never change.
 UNREACHED = "the run ended before it"
-#: The id of a control that a declaration brings is its kernel's id, this, and more.
+#: In the id of a declaration's own control, this follows the kernel's id.
 OWN_CONTROL = "::control-"
 
 
@@ -107,7 +107,7 @@ class CheckRow(_Row, kw_only=True, dict=True):
     def rank(self) -> tuple[int, int]:
         """A sort key that puts the worst outcome first, and among failures the one that matters most."""
         finding = self.worst_finding
-        return severity(self.outcome), severity_rank(finding.severity if finding else None)
+        return outcome_rank(self.outcome), severity_rank(finding.severity if finding else None)
 
     @property
     def is_unreached(self) -> bool:

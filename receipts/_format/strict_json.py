@@ -10,13 +10,13 @@ from kernelgate.receipts._text import decode_text
 MAX_DEPTH = 32
 
 _FENCE = re.compile(r"^[ \t]*(?:`{3,}|~{3,})[^\n]*$", re.MULTILINE)
-# What mail, chat and quoted comments put before a line. No string can hold a line's start, so no value changes.
+# What mail, chat and quoted comments put before a line. A JSON string cannot span lines, so removing it is safe.
 _MARGIN = re.compile(r"^[ \t\xa0>]+", re.MULTILINE)
 _CONFLICT = re.compile(r"^<{7} ", re.MULTILINE)
 
 
 class _StrictnessError(ValueError):
-    """The text is JSON to Python, and not to us."""
+    """Python's parser accepts the text, but a receipt may not hold it."""
 
 
 def loads(data: bytes) -> Any:

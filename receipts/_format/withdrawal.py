@@ -1,14 +1,14 @@
-"""Take an earlier run's receipt off its path before a new run starts, so that no ending leaves it to be verified.
+"""Move an earlier receipt aside before a run starts, so that a run that dies cannot leave it there to be verified.
 
-It is renamed and not deleted, since a typo in an option must not cost the user a file.
+As soon as pytest loads the plugin, it renames `run.json` to `.run.json.earlier`. It deletes that file once the new
+receipt is written. After SIGKILL, a crash, a broken `conftest.py` or a typo in an option, there is therefore no
+receipt, and you can move the earlier one back. `identity`, `dumps`, `fabric` and `replay` do the same. `--help`,
+`--collect-only` and other listings leave the receipt alone.
 
-As soon as pytest loads the plugin, it moves `run.json` to `.run.json.earlier`, and it deletes that once the new receipt
-is written. So SIGKILL, a crash, a broken `conftest.py` or a typo in an option leaves no receipt, and you can move the
-older one back. `--help`, `--collect-only` and other listings leave it alone. `identity`, `dumps`, `fabric` and `replay`
-do the same.
+If the folder cannot be written, the file is emptied instead, and later written over.
 
-In a folder that cannot be written, the file is emptied and later written over. It stays only if it cannot be written
-either, or if pytest stops before it loads plugins, as for a broken `pytest.ini`. Neither exits 0.
+An earlier receipt stays in place in two cases: if neither it nor its folder can be written, and if pytest stops before
+it loads plugins, as it does for a broken `pytest.ini`. Neither run exits 0.
 """
 
 import argparse
@@ -23,7 +23,7 @@ _SEARCHED_BYTES = 4096
 
 
 def named_in(words: Sequence[str], *options: str) -> tuple[str | None, list[str]]:
-    """Return the last value of some options, and the other words, even of a command line that will be refused."""
+    """Return the last value given for any of `options`, and the other words. The command line may be invalid."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument(*options, dest="path", nargs="?")
     found, others = parser.parse_known_args(words)

@@ -1,1 +1,1 @@
-"""Receipts as people read them."""
+"""What people read: receipts, the changes between them, and the lines that show progress."""

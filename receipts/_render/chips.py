@@ -10,6 +10,7 @@ from kernelgate.receipts._format.outcomes import Outcome, worst
 from kernelgate.receipts._format.predicate import DeviceRecord, Predicate
 from kernelgate.receipts._format.rows import LIMITS_GATE, CheckRow
 from kernelgate.receipts._render.matrix import MatrixRow
+from kernelgate.receipts._text import counted
 
 # sm_90a and sm_100f run on sm_90 and sm_100.
 _FEATURE_SUFFIX = re.compile(r"(?<=^sm_\d\d)[af]$|(?<=^sm_\d\d\d)[af]$")
@@ -86,6 +87,17 @@ def chips_of(predicate: Predicate, rows: Iterable[MatrixRow]) -> list[ChipHeadro
     for chip in chips:
         chip.launches.sort(key=lambda launch: -(launch.share or 0))
     return sorted(chips, key=lambda chip: chip.outcome != Outcome.FAIL)
+
+
+def headroom_line(chip: ChipHeadroom) -> str:
+    """Describe a chip's outcome and its tightest launch."""
+    line = f"{chip.name}: {chip.outcome}"
+    if tightest := chip.tightest:
+        line += f"; {tightest.kernel} uses {percent(tightest.share)} of {tightest.nearest.rule}"
+        line += f" ({tightest.nearest.used:,} of {tightest.nearest.limit:,})"
+    if chip.spilling:
+        line += f"; spills in {chip.spilling} of {counted(len(chip.launches), 'function')}"
+    return line
 
 
 def percent(share: float | None) -> str:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from kernelgate.receipts._format.outcomes import ControlOutcome, Outcome, Verdict
 from kernelgate.receipts._render.budget import MARKDOWN_BYTES, fitting, size
+from kernelgate.receipts._render.chips import headroom_line
 from kernelgate.receipts._render.escaping import cell, code, fenced
 from kernelgate.receipts._render.matrix import MatrixRow
-from kernelgate.receipts._render.terminal import headroom_line
 from kernelgate.receipts._render.view import FailedCheck, ReceiptView, control_word, overall, tally
 from kernelgate.receipts._text import counted_with_commas
 

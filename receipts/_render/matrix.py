@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from kernelgate.receipts._format.outcomes import Outcome, severity, worst
+from kernelgate.receipts._format.outcomes import Outcome, outcome_rank, worst
 from kernelgate.receipts._format.predicate import GatesPredicate, Predicate
 from kernelgate.receipts._format.rows import CheckRow
 
@@ -40,7 +40,7 @@ class MatrixRow:
 
     def cell(self, gate: str) -> CheckRow | None:
         """Return the worst check of a gate."""
-        return min(self.checks.get(gate, []), key=lambda check: severity(check.outcome), default=None)
+        return min(self.checks.get(gate, []), key=lambda check: outcome_rank(check.outcome), default=None)
 
     def anchor(self, check: CheckRow) -> str:
         """Return an HTML id for one of its checks, with none of the receipt's words in it."""

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Iterator
 
-from kernelgate.receipts._compare.changes import as_text
+from kernelgate.receipts._compare.changes import as_text, shape_text
 from kernelgate.receipts._format.contracts import Contract, DimRecord, OpRecord
-from kernelgate.receipts._format.math_flags import fast_math_flags, finite_math_flags
+from kernelgate.receipts._format.math_flags import math_flags
 from kernelgate.receipts._format.predicate import Predicate
 from kernelgate.receipts._text import abridged, counted
 
@@ -36,16 +36,15 @@ def _allowances(contract: Contract, op: OpRecord) -> Iterator[str]:
     yield from (f"{name}={as_text(value)}" for name, value in (op.options or {}).items())
     if points := [*op.rounds, *op.may_round]:
         yield f"rounds at {', '.join(points)}"
-    flags = {flag for each in contract.options.values() for flag in (*fast_math_flags(each), *finite_math_flags(each))}
-    if flags:
-        yield f"built with {' '.join(sorted(flags))}"
+    if flags := math_flags(contract.options):
+        yield f"built with {' '.join(flags)}"
     if contract.domain:
         ranges = (f"{name} in [{', '.join(map(as_text, ends))}]" for name, ends in contract.domain.items())
         yield f"only {abridged(ranges, _MOST_DOMAINS)}"
 
 
 def _shapes(contract: Contract, refused: Collection[str]) -> Iterator[str]:
-    served = [" ".join(f"{dim}={size}" for dim, size in shape.items()) for shape in contract.served or []]
+    served = [shape_text(shape) for shape in contract.served or []]
     if any(served):
         yield f"serves {abridged(served, _MOST_SHAPES)}"
     varied = [_varied(name, rule) for name, rule in (contract.dims or {}).items()]

@@ -43,7 +43,7 @@ class Display:
         """Replace a worker's row, or with None remove it. Any thread may call this."""
 
     def beside(self, stream: TextIO, unfinished: str = "") -> Any:
-        """Return a stream for other output to the same place. `unfinished` is what its last line holds so far."""
+        """Wrap a stream that prints where the rows are, so that the two do not mix. `unfinished` is its open line."""
         return stream
 
     def sharing_terminal(self) -> contextlib.AbstractContextManager[None]:
@@ -71,7 +71,7 @@ class _OnStream(Display):
 
     def beside(self, stream: TextIO, unfinished: str = "") -> Any:
         self._unfinished = unfinished or self._unfinished
-        return _Neighbour(stream, self)
+        return _SharedStream(stream, self)
 
     def write_other(self, stream: TextIO, text: str) -> int:
         with self._lock:
@@ -174,7 +174,7 @@ class _Terminal(_OnStream):
         return f"{row.elapsed} {bar:{_BAR_WIDTH}} {_text(row, worker)}"
 
 
-class _Neighbour:
+class _SharedStream:
     """A stream whose text a display makes room for."""
 
     def __init__(self, stream: TextIO, display: _OnStream) -> None:

@@ -17,7 +17,7 @@ _RARE_OUTCOMES = {
     Outcome.NOT_RUN: "not fully run",
     Outcome.NOT_APPLICABLE: "n/a",
 }
-# These stop gate 5 before it has held anything to a limit.
+# These stop gate 5 before it has checked any limit, so they are not counted as limit problems.
 _NOT_LIMITS = ("compile-error", "launcher-error", "crash", "timeout")
 
 
@@ -50,14 +50,14 @@ def failure_lines(heading: str, findings: Sequence[FindingRecord]) -> Iterator[s
 
 
 def blocker_lines(predicate: Predicate) -> dict[Blocker, str]:
-    """Word what keeps a run from passing, but for failed checks. Checks not run for one cause get one line."""
+    """Return a line for each blocker other than a failed check. Checks that were not run for one cause share one."""
     failed = {check_blocker(check) for check in predicate.checks if check.outcome == Outcome.FAIL}
     lines = {blocker: blocker.message for blocker in blockers(predicate) if blocker not in failed}
-    by_cause: dict[str, list[Blocker]] = {}
+    by_detail: dict[str, list[Blocker]] = {}
     for check in predicate.checks:
         if check.outcome == Outcome.NOT_RUN and (blocker := check_blocker(check)) in lines:
-            by_cause.setdefault(check.detail, []).append(blocker)
-    for first, *others in by_cause.values():
+            by_detail.setdefault(check.detail, []).append(blocker)
+    for first, *others in by_detail.values():
         if others:
             lines[first] += f" (and {counted(len(others), 'more check')}, for the same cause)"
         for other in set(others) - {first}:

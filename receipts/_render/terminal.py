@@ -3,11 +3,10 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from kernelgate.receipts._format.outcomes import Outcome, Verdict
-from kernelgate.receipts._render.chips import ChipHeadroom, percent
+from kernelgate.receipts._render.chips import headroom_line
 from kernelgate.receipts._render.escaping import for_log, one_line
 from kernelgate.receipts._render.table import render_table
 from kernelgate.receipts._render.view import ReceiptView, overall, tally
-from kernelgate.receipts._text import counted
 
 _RED, _GREEN, _YELLOW = 31, 32, 33
 _COLOURS: dict[str, int] = {Verdict.PASS: _GREEN, Verdict.INCOMPLETE: _YELLOW}
@@ -44,17 +43,6 @@ def _blocks(view: ReceiptView, width: int, colour: bool) -> Iterator[str]:
     yield _text(f"not passed: {message}" for message in view.other_blockers)
     yield _text(f"not run: {names}: {why}" for entries in view.not_run.values() for names, why in entries)
     yield _text(view.summaries)
-
-
-def headroom_line(chip: ChipHeadroom) -> str:
-    """Describe a chip's outcome and its tightest launch."""
-    line = f"{chip.name}: {chip.outcome}"
-    if tightest := chip.tightest:
-        line += f"; {tightest.kernel} uses {percent(tightest.share)} of {tightest.nearest.rule}"
-        line += f" ({tightest.nearest.used:,} of {tightest.nearest.limit:,})"
-    if chip.spilling:
-        line += f"; spills in {chip.spilling} of {counted(len(chip.launches), 'function')}"
-    return line
 
 
 def _text(lines: Iterable[str]) -> str:

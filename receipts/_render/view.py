@@ -1,22 +1,24 @@
-"""A receipt as every rendering reads it. Its verdict is worked out, and a damaged one has nothing else to show."""
+"""The view of a receipt that the terminal, Markdown and HTML all render.
+
+Its verdict is worked out again, and not read from the file. A damaged receipt shows nothing but the damage.
+"""
 
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
 
-from kernelgate.receipts._compare.changes import as_text
-from kernelgate.receipts._format.digest import Json
 from kernelgate.receipts._format.integrity import damage
-from kernelgate.receipts._format.outcomes import ControlOutcome, Outcome, Verdict, severity
-from kernelgate.receipts._format.predicate import GatesPredicate, IdentityPredicate, Predicate
+from kernelgate.receipts._format.outcomes import ControlOutcome, Outcome, Verdict, outcome_rank
+from kernelgate.receipts._format.predicate import GatesPredicate, Predicate
 from kernelgate.receipts._format.privacy import printable
 from kernelgate.receipts._format.rows import CheckRow, ControlRow, FindingRecord
 from kernelgate.receipts._format.statement import Statement
 from kernelgate.receipts._format.verdict import Blocker, blockers
 from kernelgate.receipts._render.chips import ChipHeadroom, chips_of
+from kernelgate.receipts._render.facts import facts_of
 from kernelgate.receipts._render.matrix import MatrixRow, column_titles, gate_titles, rows_of
 from kernelgate.receipts._render.promises import promise_lines
 from kernelgate.receipts._render.ranking import failure_line, ranking_lines
@@ -34,7 +36,6 @@ from kernelgate.receipts._text import counted_with_commas
 DAMAGED = "damaged"
 _WORST_FIRST = (DAMAGED, *Verdict)
 _UNSELECTED = "no check was selected"
-_TIMINGS = ("timeout", "deep_seconds")
 # How an outcome or a verdict reads after a count.
 _AFTER_A_COUNT = {"fail": "failed", "pass": "passed", "known": "with known findings", "not run": "not fully run"}
 
@@ -83,7 +84,7 @@ class ReceiptView:
     @cached_property
     def blockers(self) -> list[Blocker]:
         """What keeps the run from passing, worst first."""
-        return sorted(blockers(self.predicate), key=lambda blocker: severity(blocker.verdict))
+        return sorted(blockers(self.predicate), key=lambda blocker: outcome_rank(blocker.verdict))
 
     @property
     def verdict(self) -> str:
@@ -248,7 +249,7 @@ class ReceiptView:
     @property
     def ranked_controls(self) -> list[ControlRow]:
         """The controls, worst first."""
-        return sorted(self.predicate.controls, key=lambda control: severity(control.outcome))
+        return sorted(self.predicate.controls, key=lambda control: outcome_rank(control.outcome))
 
     @cached_property
     def idle_kernels(self) -> list[tuple[str, str]]:
@@ -275,9 +276,7 @@ class ReceiptView:
 
     @cached_property
     def facts(self) -> list[tuple[str, str]]:
-        """Where and how the run was made, as labels and values."""
-        particular = _devices(self.predicate) if self.is_of_gates else _inputs(self.statement)
-        return [(name, value) for name, value in (*particular, *_common_facts(self.statement)) if value]
+        return facts_of(self.statement)
 
 
 def control_word(outcome: ControlOutcome) -> str:
@@ -303,49 +302,3 @@ def tally(views: Sequence[ReceiptView]) -> str:
 
 def _count_of(count: int, outcome: str) -> str:
     return f"{count:,} {_AFTER_A_COUNT.get(outcome, outcome)}"
-
-
-def _devices(predicate: Predicate) -> Iterator[tuple[str, str]]:
-    backends = Counter(device.backend for device in predicate.devices)
-    for device in predicate.devices:
-        # Only where a backend has several do checks need an id to tell them apart.
-        label = device.id if device.id and backends[device.backend] > 1 else device.backend
-        parts = dict.fromkeys(part for part in (device.name, device.driver, device.compiler) if part)
-        yield "device", f"{label}: {'; '.join(parts)}"
-
-
-def _inputs(statement: Statement) -> Iterator[tuple[str, str]]:
-    """Yield what a checker other than the gates was given. Its verdict is of that alone."""
-    predicate = statement.predicate
-    if not isinstance(predicate, IdentityPredicate):
-        yield "compared", ", ".join(subject.name for subject in statement.subjects)
-        return
-    sides = [(side.kind, side.name, (side.commit or "")[:12]) for side in predicate.compared.values()]
-    yield "compared", " with ".join(" ".join(filter(None, words)) for words in sides)
-    yield "compilers", ", ".join(predicate.compilers)
-    yield from (("note", note) for note in predicate.notes)
-
-
-def _common_facts(statement: Statement) -> Iterator[tuple[str, str]]:
-    predicate = statement.predicate
-    if git := predicate.git:
-        yield "commit", f"{git.commit:.12}, with uncommitted changes" if git.dirty else git.commit[:12]
-    yield "started", f"{predicate.started}, for {predicate.seconds} s"
-    if isinstance(predicate, GatesPredicate):
-        yield "seed", str(predicate.seed)
-    if not isinstance(predicate, IdentityPredicate):
-        # From the raw JSON, so that a later release's options are shown too.
-        yield "selection", "; ".join(_options(statement.json["predicate"].get("selection", {})))
-    yield "checker", f"{predicate.checker}, kernelgate {predicate.tool.version}"
-
-
-def _options(selection: Json) -> Iterator[str]:
-    for name, value in selection.items():
-        if not value or name in _TIMINGS or value == ["."]:
-            continue
-        if value is True:
-            yield name
-        elif isinstance(value, list):
-            yield f"{name} {', '.join(map(as_text, value))}"
-        else:
-            yield f"{name} {as_text(value)}"

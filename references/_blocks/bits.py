@@ -8,7 +8,7 @@ from kernelgate.references._formats import Array
 def packed(codes: Array, width: int, *, shift: int = 0, apart: int = 1) -> Array:
     """Pack `width` bits of each code, from bit `shift` up, into bytes along the last axis.
 
-    The codes that share a byte lie so far `apart`, and the first takes its lowest bits.
+    The codes that share a byte are `apart` places from each other. The first goes in the byte's lowest bits.
     """
     *rows, length = codes.shape
     count = 8 // width

@@ -24,42 +24,43 @@ class Part:
 
 @dataclass(frozen=True)
 class BlockFormat:
-    """A way to store a tensor as codes and scales. With the parts that it lacks left out, an element is
+    """A way to store a tensor as codes and scales. An element's value is
 
         (codes - zeros) * scales * sub_scales * global_scale + min_sign * mins * sub_mins
 
-    Without `zeros`, the centre of the codes takes their place.
+    A part that the format lacks is left out, except that the centre of the codes takes the place of `zeros`.
     """
 
     parts: Mapping[str, Part]
-    #: Takes the parts by name, and returns the kernel's buffers by what their names add to the operand's.
+    #: Takes the parts by name, and returns the kernel's buffers by the suffixes of their names, such as "_scales".
     lay_out: Callable[..., dict[str, Array]]
     _: KW_ONLY
-    #: With the options that are not at their defaults.
+    #: It includes the options that are not at their defaults, as in "gptq(group=32)".
     name: str = ""
-    #: A row's length is a multiple of this, and so is the number of rows of the next.
+    #: The length of a row must be a multiple of the first, and the number of rows a multiple of the second.
     column_step: int
     row_step: int = 1
-    #: Whether each row of each buffer comes from that row of the parts alone. If not, the operand must be a matrix.
+    #: Whether each row of a buffer comes from the same row of the parts alone. If not, the operand must be a matrix.
     is_by_rows: bool = True
     min_sign: int = 1
     #: Whether the codes are the bits of E2M1 numbers.
     is_e2m1: bool = False
     #: Whether the elements of a group lie all over the row. Element i then counts as element i * `SHUFFLE_STRIDE`.
     is_shuffled: bool = False
-    #: The type in which each block also stores the sum of its values.
+    #: If each block also stores the sum of its values, the type of that sum.
     sums: Format | None = None
-    #: If it stores exact sums of its codes instead, how many each adds.
+    #: If it stores exact sums of its codes instead, how many codes each sum has.
     summed_codes: int | None = None
-    #: Whether kernels multiply the constant term of 32 elements by such a sum of the other operand's.
+    #: Whether kernels multiply the constant term of 32 elements by the sum that the other operand stores for them.
     takes_sums: bool = False
-    #: If a kernel can quantise to it: a block's scale is its largest magnitude, or this if more, over the largest code.
+    #: When a kernel quantises, a block's largest magnitude counts as at least this. None if no kernel may quantise.
     least_peak: float | None = None
-    #: If the scale is a power of two instead, how it is chosen: one of `SCALE_RULES`.
+    #: If the scale is a power of two, how it is chosen: one of `SCALE_RULES`.
     scale_rule: str | None = None
-    #: If the scale is rounded before the codes are chosen, the factor that a quantiser is given for the tensor.
+    #: NVFP4's scale for the whole tensor, which a quantiser is given.
     given_scale: float | None = None
-    #: For such a format, the inverse of `lay_out`. It takes the buffers in order, and gives any sums as a part too.
+    #: The inverse of `lay_out`, if a kernel may write this format. It takes the buffers in order, and returns the parts
+    #: and any "sums".
     read: Callable[..., dict[str, Array]] | None = None
     #: The formats to which its kernels are known to quantise their activations.
     partners: tuple[str, ...] = ()

@@ -1,4 +1,4 @@
-"""The formula language for an op with block formats, which also writes out what their operands' values are."""
+"""The formula language for an op with block formats. It adds the steps that dequantise and quantise its operands."""
 
 import math
 from collections import Counter
@@ -26,7 +26,10 @@ class _Companion(NamedTuple):
 
 
 class BlockLanguage(Language):
-    """A `Language` whose sums allow for the block sums that a format stores. It adds no function to `f`."""
+    """A `Language` whose sums allow for the block sums that a format stores.
+
+    `OpTemplate` calls `_dequantised`, `_quantised` and `_written`. Their underscores keep them out of a formula's `f`.
+    """
 
     def __init__(
         self,

@@ -17,9 +17,9 @@ WRITTEN_FORMATS = "q8_0, q8_1, q8_k, mxfp4, mxfp8, nvfp4 or fp8_block(rows=1)"
 
 @dataclass(frozen=True)
 class BlockOperand:
-    """An operand that the formula sees whole.
+    """An operand in a block format, which the formula sees as plain values.
 
-    The gates draw each part of an input, named as `b_scales` is. Of an output, they judge what it stands for.
+    For an input, the gates generate each part, such as `b_scales`. For an output, they judge the decoded values.
     """
 
     name: str

@@ -1,7 +1,10 @@
-"""A formula with the errors that `matmul=` and `flush_subnormals=` allow its matrix products.
+"""Rewrite a formula with the errors that `matmul=` and `flush_subnormals=` allow in its matrix products.
 
-To cut a value is to round or truncate it to a matrix unit's type. A cut becomes one more factor of its operand, close
-to 1, so that the terms of the operand may still be regrouped.
+To *cut* a value is to round or truncate it to a matrix unit's type. Each cut becomes one more factor of its operand,
+close to 1, so that the operand's terms may still be regrouped.
+
+A kernel that reassociates products, as a chunked scan does, cuts values that the formula never computes. This file
+calls those *unknown* operands.
 """
 
 import itertools
@@ -33,10 +36,10 @@ from kernelgate.references._formula.products import (
 )
 
 _PROBABILITIES = ("weights", "softmax")
-# For the cuts that come before a state is cut.
+# A state may be this much larger than its exact value, because its own operands were cut.
 _MARGIN = 1 + 4 * F16.roundoff
 
-# To eight cuts. A formula with more of them is not excused from showing something.
+# What eight cuts cost. A check of a formula with more cuts must still show as many bits as one with eight.
 _MOST_BITS_LOST = 3
 
 
@@ -49,14 +52,14 @@ def with_cuts(op: Op) -> Mapping[str, Node]:
 
 
 def can_be_exact(factor: Node) -> bool:
-    """Tell whether a cut leaves its operand alone on inputs of few bits: whether that operand is itself an input."""
+    """Tell whether inputs of few bits make a cut exact, as they do if its operand is itself an input."""
     assert factor.cut is not None
     is_input = len(factor.args) == 1 and factor.args[0].kind in LOADS
     return not factor.cut.rounds or (is_input and not factor.cut.is_scaled)
 
 
 def bits_after_cuts(root: Node) -> int | None:
-    """Return the bits that a value's terms keep, whose cuts' errors add up. None if all those cuts can be exact."""
+    """Return the bits that a value's terms keep once their cuts' errors add up, or None if all can be exact."""
     factors = [node for node in walk([root]) if node.kind == "cut_factor"]
     if all(map(can_be_exact, factors)):
         return None
@@ -65,7 +68,7 @@ def bits_after_cuts(root: Node) -> int | None:
 
 
 class _Rewriter:
-    """Builds the graph again from its inputs on. An *unknown* operand is one that the formula does not have."""
+    """Builds the graph again from its inputs on, with the cuts in it."""
 
     def __init__(self, op: Op) -> None:
         self._op = op
@@ -76,17 +79,17 @@ class _Rewriter:
         self._new: dict[Node, Node] = {}
         #: For each value, the products with unknown operands that it is linear in.
         self._unknown: dict[Node, dict[Node, None]] = {}
-        self._reaches: dict[Node, Node] = {}
+        self._sensitivities: dict[Node, Node] = {}
         for node in op.nodes:
             self._new[node] = self._rewritten(node)
 
     def finished(self, node: Node) -> Node:
-        """Return a value as a function or a store finds it, if unknown operands may have left f16's range."""
+        """Return a value for a store or a nonlinear step, with the errors of unknown operands leaving f16's range."""
         new, unknown = self._new[node], self._unknown[node]
         if not unknown or self._format is not F16:
             return new
         lost = F16.smallest_normal if self._op.options.flush_subnormals else F16.smallest
-        error = self._reach(node) * (lost * sum(2 * self._products[each].count for each in unknown))
+        error = self._sensitivity(node) * (lost * sum(2 * self._products[each].count for each in unknown))
         result = new + combine("either", -error, error)
         anything = combine("either", combine("either", -math.inf, math.inf), math.nan)
         for size in itertools.chain.from_iterable(map(self._sizes_of_states, unknown)):
@@ -165,7 +168,7 @@ class _Rewriter:
         values = [factor for factor in factors if not is_mask(factor)]
         if self._format:
             movable = dict.fromkeys(
-                (*_lesser(found.left), *_lesser(found.right), *(() if is_unknown else found.scales))
+                (*_movable_factors(found.left), *_movable_factors(found.right), *(() if is_unknown else found.scales))
             )
             values += [each for each in movable if each.dims <= dims_of(factors) and each not in values]
         factor = self._cut_factor(values, format, is_scaled=is_unknown or found.is_exponent or weights is not None)
@@ -197,23 +200,23 @@ class _Rewriter:
         )
         return left, right
 
-    def _reach(self, node: Node) -> Node:
+    def _sensitivity(self, node: Node) -> Node:
         """Return the most by which a value moves if one factor of each of its terms, or a part of them, moves by 1."""
-        if node not in self._reaches:
+        if node not in self._sensitivities:
             linear = node.args[LINEAR_ARGUMENTS.get(node.kind, slice(0))]
             if node.kind == "negate":
-                reach = self._reach(node.args[0])
+                found = self._sensitivity(node.args[0])
             elif linear:
-                args = (self._reach(arg) if arg in linear else self._new[arg] for arg in node.args)
-                reach = replace(node, args=tuple(args))
+                args = (self._sensitivity(arg) if arg in linear else self._new[arg] for arg in node.args)
+                found = replace(node, args=tuple(args))
             else:
                 size = self._finite_size(node)
-                reach = combine("where", size > 0, combine("maximum", size, 1), 0)
-            self._reaches[node] = reach
-        return self._reaches[node]
+                found = combine("where", size > 0, combine("maximum", size, 1), 0)
+            self._sensitivities[node] = found
+        return self._sensitivities[node]
 
 
-def _lesser(factors: Sequence[Node]) -> list[Node]:
+def _movable_factors(factors: Sequence[Node]) -> list[Node]:
     """Return the factors of an operand that could scale the other one instead: all but the widest."""
     return sorted((each for each in factors if not is_mask(each)), key=lambda each: -len(each.dims))[1:]
 

@@ -100,13 +100,13 @@ class Node:
     format: Format | None = None
     #: merge, repeat, top_values, top_places: the dimension that its result lies along.
     into: str | None = None
-    #: add: whether the formula means it to overflow, so that a huge result is still judged.
+    #: add: whether it may overflow by design, so that a huge result is still judged.
     may_overflow: bool | None = None
     #: less: whether it is <= and not <.
     or_equal: bool | None = None
     #: dot: what is known of its two sides.
     sides: MatrixSides | None = None
-    #: power: its base. It is no `detail`, since a digest has its logarithm already.
+    #: power: its base. `detail` leaves it out, since its logarithm is already a node that the digest covers.
     base: float | None = None
     #: cut_factor, cut_normaliser: what may be done to the operand.
     cut: Cut | None = None
@@ -230,7 +230,7 @@ def _as_fp32_term(term: object) -> Node:
         return as_node(term)
     if float(term) == term:
         return as_node(float(term))
-    # float64 has rounded it too, and it must not land on a number that passes for exact.
+    # float64 rounds it too. Step off the rounded value, which fp32 might hold and which would then count as exact.
     return Node("constant", number=math.nextafter(term, math.inf), integer=term)
 
 

@@ -63,7 +63,7 @@ class Language:
         return combine("log", x)
 
     def log1p(self, x: Term) -> Node:
-        """Return log(1 + x), which a kernel may compute just so."""
+        """Return log(1 + x), which a kernel may compute by adding 1 first."""
         return self.log(as_node(x) + 1)
 
     def floor(self, x: Term) -> Node:
@@ -128,9 +128,10 @@ class Language:
         return combine("either", a, b)
 
     def round(self, x: Term, to: str | None = None, *, name: str | None = None, optional: bool = False) -> Node:
-        """Round to nearest even, to a type or to an operand's type; the default is the op's `dtype`.
+        """Round to nearest even. `to` is a type or an operand's name, and is by default the op's `dtype`.
 
-        A kernel may take or leave an `optional` point. One with a `name` is turned on and off as by `switch`.
+        With `optional`, a kernel may round here or not. With a `name`, this is a rounding point, and the kernel must
+        round only if the declaration lists that name in `rounds`. If it is in `may_round`, the kernel may choose.
         """
         format = self._dtype
         if to:
@@ -142,7 +143,11 @@ class Language:
         return taken if name is None else self.switch(name, taken, x)
 
     def switch(self, name: str, on: Term, off: Term) -> Node:
-        """Return `on` if the declaration lists `name` in `rounds`, either if in `may_round`, and otherwise `off`."""
+        """Choose between two forms by a rounding point's name.
+
+        The result is `on` if the declaration lists `name` in `rounds`, and `off` if it does not list it. If the name is
+        in `may_round`, a kernel may give either.
+        """
         if name not in self._rounding_points:
             self._rounding_points.append(name)
         if name in self._may_round:
@@ -205,11 +210,11 @@ class Language:
         return self._reduce("logsumexp", x, dim)
 
     def weights(self, scores: Node, dim: str, visible: Node | None = None) -> Node:
-        """Return attention's softmax, to be summed against values.
+        """Return attention's softmax, to be summed against values. `visible` is a condition that masks the scores.
 
-        A kernel may round the weights to the op's `dtype`, before or after it normalises them.
-        A row that sees nothing is 0, and one that sees only -Inf is 0 or NaN.
-        What is hidden may be skipped or multiplied by zero, so if it is not finite it may give NaN.
+        A kernel may round the weights to the op's `dtype`, before or after it normalises them. A row with nothing
+        visible gives 0, and one with only -Inf gives 0 or NaN. A kernel may skip a masked value or multiply it by zero,
+        so one that is not finite may give NaN.
         """
         self._require_dim(scores, dim)
         mask = as_node(1 if visible is None else visible)

@@ -16,8 +16,8 @@ from kernelgate.references._formula.options import Options
 from kernelgate.references._formula.rules import Integers, SizeRule, TiedSize
 from kernelgate.references._formula.rules import Shape as Shape
 
-# A multiply-add in a matrix product costs the reference about this share of an elementwise step.
-_DOT_COST = 1 / 256
+#: A multiply-add in a matrix product costs the reference about this share of an elementwise step.
+DOT_COST = 1 / 256
 _TOP_K_KINDS = ("top_values", "top_places")
 _DECIDING_KINDS = ("less", "isnan", "argmax", "top_places")
 # The kinds of node that give integers when their arguments are integers.
@@ -46,7 +46,7 @@ class Operand:
         return tuple(shape[dim] for dim in self.dims)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Op:
     """A traced formula, as the arithmetics read it. `FormulaOp` adds the methods that evaluate it.
 
@@ -60,17 +60,17 @@ class Op:
     #: The node that computes each output.
     results: Mapping[str, Node]
     dims: tuple[str, ...]
-    fixed_sizes: Shape
-    parameters: Mapping[str, Any]
-    #: The parameters that the declaration left at their defaults.
-    defaulted: frozenset[str]
-    rounds: tuple[str, ...]
-    may_round: tuple[str, ...]
     accum: Format
-    options: Options
-    rounding_points: tuple[str, ...]
-    integers: Mapping[str, Integers]
-    size_rules: tuple[SizeRule | TiedSize, ...]
+    options: Options = field(default_factory=Options)
+    fixed_sizes: Shape = field(default_factory=dict)
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    #: The parameters that the declaration left at their defaults.
+    defaulted: frozenset[str] = frozenset()
+    rounds: tuple[str, ...] = ()
+    may_round: tuple[str, ...] = ()
+    rounding_points: tuple[str, ...] = ()
+    integers: Mapping[str, Integers] = field(default_factory=dict)
+    size_rules: tuple[SizeRule | TiedSize, ...] = ()
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"
@@ -175,7 +175,7 @@ class Op:
         for node in self.nodes:
             behind[node] = frozenset([node.operand]).union(*(behind[arg] for arg in node.args))
         reduced = {(name, node.along) for node in self.nodes if node.kind in REDUCTIONS for name in behind[node]}
-        # What is spread over a reduced dimension, as the scales of blocks are, is combined along its own.
+        # An input that is spread over a reduced dimension, like the scales of blocks, counts as reduced along its own.
         reduced |= {
             (name, node.along)
             for node in self.nodes
@@ -216,7 +216,7 @@ class Op:
 
     @cached_property
     def exact_outputs(self) -> tuple[str, ...]:
-        """Those, and the integer outputs in which floats only choose among integer inputs. They must be exact."""
+        """The outputs that must be exact: `integer_outputs`, and those where floats only choose among integers."""
         chosen = (
             name
             for name, root in self.results.items()
@@ -246,7 +246,7 @@ class Op:
 
     def inputs_of(self, output: str) -> set[str]:
         """Return the inputs that an output depends on."""
-        return _inputs_behind(self.results[output])
+        return {node.operand for node in walk([self.results[output]]) if node.operand}
 
     @cached_property
     def digest(self) -> str:
@@ -285,9 +285,10 @@ class Op:
         return sum(math.prod(operand.extents(shape)) for operand in self.operands.values())
 
     def largest_value(self, shape: Shape, *, products: bool = False, in_window: bool = False) -> int:
-        """Return how many elements the largest intermediate has. With `products`, a matrix product's terms count.
+        """Return how many elements the largest intermediate has.
 
-        With `in_window`, those that all windows share do not.
+        With `products`, the terms of a matrix product count as one. With `in_window`, an intermediate is left out if
+        it has no separable dimension, since every window of the evaluation then shares it.
         """
         spans = self._spans | self._dot_spans if products else self._spans
         own = [span for span in spans if not (in_window and span.isdisjoint(self.separable_dims))]
@@ -299,7 +300,7 @@ class Op:
 
     def work(self, shape: Shape) -> float:
         """Return roughly what one step of evaluating the formula costs, in elements."""
-        return self.largest_value(shape) + self.multiply_adds(shape) * _DOT_COST
+        return self.largest_value(shape) + self.multiply_adds(shape) * DOT_COST
 
     @cached_property
     def _spans(self) -> set[frozenset[str]]:
@@ -346,7 +347,3 @@ class Op:
     def _target_dims(self, *kinds: str) -> set[str]:
         """Return the dimensions that nodes of these kinds put their results along."""
         return {node.detail for node in self.nodes if node.kind in kinds}
-
-
-def _inputs_behind(root: Node) -> set[str]:
-    return {node.detail for node in walk([root]) if node.kind == "input"}

@@ -35,7 +35,7 @@ class Options:
     fast_math: bool = _one_of(False, True)
     #: Which index wins where the largest values are equal.
     ties: str = _one_of("first", "last")
-    #: Each floating-point output may also err by 2 to the minus this, times the largest size in its row.
+    #: Each floating-point output may also err by 2^-output_bits times the largest magnitude in its row.
     output_bits: int | None = _option(
         None, "a whole number from 4 to 23", lambda value: type(value) is int and 4 <= value <= 23
     )

@@ -72,7 +72,7 @@ class TiedSize:
         return None if size == shape[self.dim] else f"{self.dim} would be {size}"
 
     def without_user_code(self) -> "TiedSize":
-        """Return a copy that only says which dimensions are tied."""
+        """Return a copy that can be pickled. It still says which dimensions are tied, but computes no real size."""
         return replace(self, function=max)
 
     def _size(self, shape: Shape) -> int:

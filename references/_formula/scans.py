@@ -1,4 +1,4 @@
-"""The forms of a masked product or a scan, whose kernels differ in which zeros they multiply by NaN or an infinity."""
+"""Find masked products and scans. Their kernels may multiply or skip zeros, and so differ on NaN and infinities."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The places in a formula across which no kernel regroups."""
+"""Find the values in a formula that a kernel computes as they are, and does not regroup into later sums."""
 
 from collections import Counter
 from collections.abc import Sequence

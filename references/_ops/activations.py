@@ -17,7 +17,7 @@ def gelu_of(f: Language, x: Node, approximate: str) -> Node:
 
 @op(x="rows n", out={"y": "rows n"})
 def gelu(f: Language, x: Node, approximate: str = "none") -> Node:
-    """x times the normal distribution function, through erf ("none") or through tanh or a sigmoid ("tanh")."""
+    """x times the normal distribution function. approximate="none" uses erf, and "tanh" uses tanh or a sigmoid."""
     return gelu_of(f, x, approximate)
 
 
@@ -29,11 +29,11 @@ def silu(f: Language, x: Node) -> Node:
 
 @op(gate="rows n", up="rows n", out={"y": "rows n"})
 def swiglu(f: Language, gate: Node, up: Node) -> Node:
-    """silu(gate) * up. "activation" rounds before the product."""
+    """silu(gate) * up. The rounding point "activation" is before the product."""
     return f.round(f.silu(gate), name="activation") * up
 
 
 @op(gate="rows n", up="rows n", out={"y": "rows n"})
 def geglu(f: Language, gate: Node, up: Node, approximate: str = "none") -> Node:
-    """gelu(gate) * up. "activation" rounds before the product."""
+    """gelu(gate) * up. The rounding point "activation" is before the product."""
     return f.round(gelu_of(f, gate, approximate), name="activation") * up

@@ -54,9 +54,11 @@ def attention(
 ) -> Node:
     """softmax(scale q k) v, where the scale is d^-1/2 unless given, and consecutive heads share a kv head.
 
-    The causal mask ends at the last key, a window counts a query's own key, and a query that sees no key gives 0.
-    A soft cap c makes the scores c tanh(scores / c). "query" rounds q after the scale, and "scores" their sum.
-    The probabilities may always be rounded to `dtype`.
+    The causal mask aligns the last query with the last key. A window includes a query's own key. A query that sees no
+    key gives 0. With a soft cap c, the scores become c tanh(scores / c).
+
+    The rounding point "query" is after q is scaled, and "scores" is after its product with k. The probabilities may
+    always be rounded to `dtype`.
     """
     return _attend(f, q, k, v, None, causal, window, soft_cap, scale)
 
@@ -93,7 +95,7 @@ def rope(f: Language, x: Node, positions: Node, pairing: str, base: float = 1000
     """Rotate pair i by positions * base^(-2i / d), for positions up to 2^20.
 
     With pairing="halves", i and i + d/2 are a pair, and with "adjacent", 2i and 2i + 1.
-    "table" rounds the sines and cosines, and "products" each of the two terms.
+    The rounding point "table" is for the sines and cosines, and "products" for each of the two terms.
     """
     require_known("pairing", [pairing], ("halves", "adjacent"))
     f.multiple("d", 2)

@@ -10,7 +10,6 @@ from kernelgate.references._errors import DeclarationError, require_known
 from kernelgate.references._formats import BF16, F16, F32
 from kernelgate.references._formula.graph import Node
 from kernelgate.references._formula.op import Op, Operand, Shape
-from kernelgate.references._formula.options import Options
 from kernelgate.references._formula_op import FormulaOp
 
 # The dimensions of an operand that holds one message, and of one that holds a message for each rank.
@@ -83,15 +82,6 @@ def _collective(
         outputs={"y": Operand("y", received, format)},
         results={"y": step},
         dims=_ONE,
-        fixed_sizes={},
         parameters=options,
-        defaulted=frozenset(),
-        rounds=(),
-        may_round=(),
         accum=ELEMENTS[accum] if accum else default_accum,
-        options=Options(),
-        rounding_points=(),
-        integers={},
-        size_rules=(),
-        retrace=None,
     )

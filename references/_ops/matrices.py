@@ -14,7 +14,7 @@ def linear(f: Language, a: Node, b: Node) -> Node:
 
 @op(a="m k", b="n k", bias="n", out={"c": "m n"})
 def linear_bias(f: Language, a: Node, b: Node, bias: Node) -> Node:
-    """`linear` plus a bias, which may start the sum or follow it. "product" rounds the sum before the bias."""
+    """`linear` plus a bias, which may start the sum or follow it. The rounding point "product" is before the bias."""
     return f.round(f.sum(a * b, "k"), name="product") + bias
 
 
@@ -26,9 +26,10 @@ def scaled_linear(f: Language, a: Node, b: Node, a_scale: Node, b_scale: Node) -
 
 @op(a="m groups lane", codes="n groups lane: u4", scales="n groups", zeros="n groups: u4", out={"c": "m n"})
 def quant_linear(f: Language, a: Node, codes: Node, scales: Node, zeros: Node) -> Node:
-    """`linear` with the weights (codes - zeros) * scales, in groups of `lane`. "weights" rounds them.
+    """`linear` with the weights (codes - zeros) * scales, in groups of `lane`.
 
-    For 8 bits, give codes and zeros the type u8. For a fixed zero point, give zeros a domain of one value.
+    For 8 bits, give codes and zeros the type u8. For a fixed zero point, give zeros a domain of one value. The rounding
+    point "weights" is before the product.
     """
     return f.sum(a * f.round((codes - zeros) * scales, name="weights"), "groups", "lane")
 

@@ -18,7 +18,7 @@ def _weighted(f: Language, x: Node, w: Node, eps: float, weight_offset: float) -
 def rms_norm(f: Language, x: Node, w: Node, eps: float, weight_offset: float = 0) -> Node:
     """x / sqrt(mean(x^2) + eps) * (weight_offset + w).
 
-    "normed" rounds before the weight, as vLLM does. With an offset, "weight" rounds its sum with w.
+    The rounding point "normed" is before the weight, as in vLLM. With an offset, "weight" is after its sum with w.
     """
     return _weighted(f, x, w, eps, weight_offset)
 
@@ -33,20 +33,26 @@ def weightless_rms_norm(f: Language, x: Node, eps: float) -> Node:
 def add_rms_norm(
     f: Language, x: Node, residual: Node, w: Node, eps: float, weight_offset: float = 0
 ) -> dict[str, Node]:
-    """h = x + residual, and y is its `rms_norm`. With "sum", the norm reads h as it is stored."""
+    """h = x + residual, and y is its `rms_norm`. With the rounding point "sum", the norm reads h as it is stored."""
     return {"y": _weighted(f, f.round(x + residual, "h", name="sum"), w, eps, weight_offset), "h": x + residual}
 
 
 @op(x="rows n", w="n", b="n", out={"y": "rows n"})
 def layer_norm(f: Language, x: Node, w: Node, b: Node, eps: float) -> Node:
-    """(x - mean) / sqrt(variance + eps) * w + b, in two passes or by Welford. "normed" rounds before the weight."""
+    """(x - mean) / sqrt(variance + eps) * w + b, in two passes or by Welford.
+
+    The rounding point "normed" is before the weight.
+    """
     mean, variance = f.moments(x, "n")
     return f.round((x - mean) * f.rsqrt(variance + eps), name="normed") * w + b
 
 
 @op(x="rows n", w="n", dy="rows n", out={"dx": "rows n", "dw": "n"})
 def rms_norm_backward(f: Language, x: Node, w: Node, dy: Node, eps: float) -> dict[str, Node]:
-    """The gradients of `rms_norm`. "normed" rounds the normed row that dw sums, and "product" each term of that sum."""
+    """The gradients of `rms_norm`.
+
+    In the sum for dw, the rounding point "normed" is for the normed row, and "product" for each term.
+    """
     r = _inverse_rms(f, x, eps)
     dx = dy * w * r - x * r**3 * f.mean(dy * w * x, "n")
     return {"dx": dx, "dw": f.sum(f.round(dy * f.round(x * r, name="normed"), name="product"), "rows")}

@@ -16,7 +16,7 @@ def softmax(f: Language, x: Node, scale: float = 1) -> Node:
 
 @op(x="rows n", mask="rows n", out={"y": "rows n"})
 def masked_softmax(f: Language, x: Node, mask: Node, scale: float = 1) -> Node:
-    """The `softmax` of scale x + mask. "scaled" rounds the product, and "masked" the sum."""
+    """The `softmax` of scale x + mask. The rounding point "scaled" is for the product, and "masked" for the sum."""
     return f.softmax(f.round(f.round(x * scale, name="scaled") + mask, name="masked"), "n")
 
 
@@ -37,6 +37,6 @@ def cross_entropy(f: Language, logits: Node, target: Node) -> Node:
 
 @op(y="rows n", dy="rows n", out={"dx": "rows n"})
 def softmax_backward(f: Language, y: Node, dy: Node) -> Node:
-    """y (dy - sum(y dy)). "product" rounds y dy, as PyTorch does on CUDA."""
+    """y (dy - sum(y dy)). The rounding point "product" is for y dy, which PyTorch rounds on CUDA."""
     product = f.round(y * dy, name="product")
     return f.round(y * dy, name="product", optional=True) - y * f.sum(product, "n")

@@ -1,7 +1,7 @@
 """Evaluate a large graph block by block, since one step of intervals holds dozens of arrays of its value's size.
 
-As a compiler fuses steps, each chain that can be cut along one axis becomes a group, whose values exist one block at a
-time. Only the values between groups are ever whole.
+This works like loop fusion. Each chain of steps that can be split along one axis becomes a group, whose values exist
+one block at a time. Only the values between groups are ever whole.
 """
 
 import heapq
@@ -26,7 +26,7 @@ Held = TypeVar("Held")
 _Task = Generator[Node, Held, Held]
 
 _BLOCK_ELEMENTS = 1 << 16
-# A value of up to so many blocks is not worth cutting.
+# A value of up to so many blocks is not worth splitting.
 _FEW_BLOCKS = 4
 # While a step runs, it holds about so many values.
 _TEMPORARIES = 6
@@ -38,9 +38,9 @@ class _Group:
 
     root: Node
     axis: int
-    #: The length of every axis that is cut is a multiple of this. A block is a range of such shares.
+    #: Every split axis is divided into this many equal shares. A block is a range of them.
     shares: int
-    #: Each step with its own axis that is cut, and its arguments'. The root is first, unless it is computed whole.
+    #: For each step, its own split axis and its arguments'. The root is first, unless it is computed whole.
     steps: dict[Node, tuple[int, int]] = field(default_factory=dict)
     largest: int = 0
 
@@ -61,7 +61,7 @@ class _Group:
 
 
 class Plan:
-    """How one graph is cut."""
+    """How one graph is split."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -80,7 +80,7 @@ class Plan:
             if node in fused or node not in self.requests:
                 continue
             group = self._best_group(node)
-            # To cut what only moves would copy it for nothing.
+            # Splitting steps that only move data would copy it for nothing.
             if group and any(not step.move and step.kind != "concatenate" for step in group.steps):
                 self.groups[node] = group
                 fused.update(group.steps)
@@ -109,7 +109,7 @@ class Plan:
         return whole + _TEMPORARIES * max(group.largest / group.shares, _BLOCK_ELEMENTS)
 
     def _grown(self, root: Node, axis: int) -> _Group:
-        """Take in each step that nothing else uses, and that all its users cut along the same axis."""
+        """Take in each step that nothing else uses, and that all its users split along the same axis."""
         shapes = self.graph.shapes
         group = _Group(root, axis, shapes[root][axis])
         asked: dict[Node, list[int]] = {root: [axis] * self._uses[root]}
@@ -120,12 +120,12 @@ class Plan:
             axis, *others = set(asked[node])
             if others or len(asked[node]) < self._uses[node] or (beneath := self._axis_beneath(node, axis)) is None:
                 continue
-            cut = [] if node.kind == "concatenate" else [arg for arg in node.args if shapes[arg][beneath] > 1]
-            if (shares := math.gcd(group.shares, *(shapes[arg][beneath] for arg in cut))) == 1:
+            split = [] if node.kind == "concatenate" else [arg for arg in node.args if shapes[arg][beneath] > 1]
+            if (shares := math.gcd(group.shares, *(shapes[arg][beneath] for arg in split))) == 1:
                 continue
             group.steps[node], group.shares = (axis, beneath), shares
-            group.largest = max(group.largest, *map(self._size, (node, *cut)))
-            for arg in cut:
+            group.largest = max(group.largest, *map(self._size, (node, *split)))
+            for arg in split:
                 if arg not in asked:
                     heapq.heappush(pending, -self._places[arg])
                 asked.setdefault(arg, []).append(beneath)
@@ -137,9 +137,9 @@ class Plan:
         if not node.args or node.kind in ("take", "bitwise") or node in self.graph.integer_nodes:
             return None
         if node.move is None:
-            uncut = [arg for arg in node.args if shapes[arg][axis] == 1]
+            unsplit = [arg for arg in node.args if shapes[arg][axis] == 1]
             # Each block of a matrix product would prepare the other side again.
-            is_costly = node.kind == "dot" and any(is_large(self.graph, arg) for arg in uncut)
+            is_costly = node.kind == "dot" and any(is_large(self.graph, arg) for arg in unsplit)
             return axis if (node.along == AXES[axis]) == (node.kind == "concatenate") and not is_costly else None
         if node.move.function is np.transpose:
             return int(node.move.arguments[0][axis])
@@ -153,7 +153,7 @@ def is_large(graph: Graph, node: Node) -> bool:
 
 
 def plan_for(graph: Graph) -> Plan | None:
-    """Return how to cut a graph, or None if it is evaluated as it is."""
+    """Return how to split a graph, or None if it is evaluated as it is."""
     if graph.has_empty_tensor or graph.exact_outputs or not any(is_large(graph, node) for node in graph.nodes):
         return None
     return Plan(graph)
@@ -232,8 +232,8 @@ class _Values(Generic[Held]):
             if node in group.steps:
                 uses[node] -= 1
                 return values[node] if uses[node] > 0 else values.pop(node)
-            is_cut = self._graph.shapes[node][axis] > 1
-            return self._cut(leaves[node], axis, span(node, axis)) if is_cut else leaves[node]
+            is_split = self._graph.shapes[node][axis] > 1
+            return self._slice(leaves[node], axis, span(node, axis)) if is_split else leaves[node]
 
         for node, (axis, beneath) in reversed(group.steps.items()):
             if node.kind == "concatenate":
@@ -255,10 +255,10 @@ class _Values(Generic[Held]):
                 value = begun.pop((node, at)) if start < span.start else (yield part)
                 if stop > span.stop:
                     begun[node, at] = value
-                pieces.append(self._cut(value, axis, range(max(span.start - start, 0), span.stop - start)))
+                pieces.append(self._slice(value, axis, range(max(span.start - start, 0), span.stop - start)))
         joined: Held = self._arithmetic.concatenate(*pieces, axis)
         return joined
 
-    def _cut(self, value: Held, axis: int, span: range) -> Held:
-        cut: Held = self._arithmetic.rearrange(value, itemgetter((*[slice(None)] * axis, slice(span.start, span.stop))))
-        return cut
+    def _slice(self, value: Held, axis: int, span: range) -> Held:
+        index = (*[slice(None)] * axis, slice(span.start, span.stop))
+        return cast(Held, self._arithmetic.rearrange(value, itemgetter(index)))

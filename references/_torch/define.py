@@ -1,4 +1,4 @@
-"""`ref.from_torch`: read its arguments, and make of a function or a module one that takes and returns named tensors."""
+"""Read the arguments of `ref.from_torch`, and wrap its function or module to take and return tensors by name."""
 
 import functools
 import inspect
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from kernelgate.references._define import LAUNCHER_NAMES, accumulator, parse_operand
+from kernelgate.references._define import LAUNCHER_NAMES, accumulator, checked_dtype, parse_operand
 from kernelgate.references._errors import DeclarationError, require_known
 from kernelgate.references._formats import FLOATS, FORMATS
 from kernelgate.references._formula.op import Operand
@@ -17,7 +17,7 @@ from kernelgate.references._torch.reference import TorchOp
 
 Tensors = Mapping[str, torch.Tensor]
 
-# The first of these that no input has.
+# An output gets the first of these names that no input has.
 _DEFAULT_OUTPUTS = ("y", "out", "result")
 
 
@@ -32,9 +32,7 @@ def define(
     **given: Any,
 ) -> TorchOp:
     """Return the op of a function or a module. `ref.from_torch` describes the arguments."""
-    if dtype is None:
-        raise DeclarationError(f"it needs dtype=, one of {', '.join(FLOATS)}")
-    require_known("dtype", [dtype], FLOATS)
+    dtype = checked_dtype(dtype)
     arguments = parameters_of(function)
     require_known("argument", given, [*arguments, *OPTION_NAMES])
     options = Options(**{name: value for name, value in given.items() if name not in arguments})
@@ -66,7 +64,8 @@ def define(
         positional = [values.pop(name) for name, each in arguments.items() if each.kind is each.POSITIONAL_ONLY]
         return named_results(call_with_state(function, tensors, positional, values), names, inputs)
 
-    require_known("input in grads", [grads] if isinstance(grads, str) else grads, inputs)
+    gradients = (grads,) if isinstance(grads, str) else tuple(grads)
+    require_known("input in grads", gradients, inputs)
     return TorchOp(
         name=name_of(function),
         file=file_of(function),
@@ -80,7 +79,7 @@ def define(
         dtype=FLOATS[dtype],
         accum=accumulator(accum),
         options=options,
-        gradients=(grads,) if isinstance(grads, str) else tuple(grads),
+        gradients=gradients,
     )
 
 
@@ -134,7 +133,7 @@ def call_with_state(
     try:
         return torch.func.functional_call(function, state, tuple(args), dict(kwargs))
     finally:
-        # A table that a module keeps for later calls would hold no data.
+        # A module may have cached a tensor for later calls, and a traced tensor holds no data.
         for now, before in attributes:
             now.clear()
             now.update(before)

@@ -42,7 +42,7 @@ class SizedOperand(Operand):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph(Op):
-    """The op of one trace. It is evaluated whole, so it takes any shape, such as {}."""
+    """The op of one trace. Its operands know their own sizes, so its methods ignore their `shape`, which may be {}."""
 
     #: Each index, with the length of what it points into.
     indexes: Sequence[tuple[Node, int]] = field(default_factory=list)
@@ -54,7 +54,7 @@ class Graph(Op):
 
     @cached_property
     def scanned_inputs(self) -> dict[Node, list[tuple[Node, frozenset[str]]]]:
-        """None, since these are found by the names of dimensions."""
+        """Empty, since finding these takes named dimensions. `scans.py` deals with a trace's scans."""
         return {}
 
     @cached_property
@@ -119,16 +119,8 @@ def trace(
         outputs=outputs,
         results=results,
         dims=AXES,
-        fixed_sizes={},
-        parameters={},
-        defaulted=frozenset(),
-        rounds=(),
-        may_round=(),
         accum=accum,
         options=options,
-        rounding_points=(),
-        integers={},
-        size_rules=(),
         indexes=indexes,
         has_empty_tensor=tracer.has_seen_empty,
     )

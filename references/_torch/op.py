@@ -277,7 +277,7 @@ class TracedOp:
         except DeclarationError as error:
             return str(error)
         operands = tuple((name, each.extents(whole), each.format.name) for name, each in self.inputs.items())
-        # The other options leave the steps as they are, so a search for a declaration traces little.
+        # No other option changes the graph, so a search for a declaration can reuse most traces.
         key = (self.function, operands, self.name, self.dtype.name, self.options.matmul, self.options.flush_subnormals)
         self.traces[key] = traced = self.traces.pop(key, None) or self._trace(whole)
         if len(self.traces) > _MOST_GRAPHS:
@@ -286,7 +286,7 @@ class TracedOp:
 
     @cached_property
     def _as_declared(self) -> Callable[[Graph], Graph]:
-        """Gives a trace this op's options, and the types of its outputs."""
+        """A cached function that gives a trace this op's options, and the types of its outputs."""
 
         @functools.lru_cache(_MOST_GRAPHS)
         def as_declared(graph: Graph) -> Graph:

@@ -59,7 +59,7 @@ class TorchOp(TracedOp):
         if self._structure.is_scan or not is_offloaded(self.work(shape)):
             # A scan has too many small steps for a GPU.
             return self._expect_on(HOST, values, shape, bounds, accumulator)
-        smallest = dict.fromkeys(self._cut_dims(shape), 1)
+        smallest = dict.fromkeys(self._splittable_dims(shape), 1)
 
         def around(name: str, index: Index) -> Part:
             at = dict(zip(self.outputs[name].dims, index, strict=True))
@@ -159,8 +159,8 @@ class TorchOp(TracedOp):
                 out[name].fill(..., each)
         return whole
 
-    def _cut_dims(self, shape: Shape) -> list[str]:
-        """Return the leading batch dimensions, as far as the reference takes a single entry along them."""
+    def _splittable_dims(self, shape: Shape) -> list[str]:
+        """Return the leading batch dimensions, up to the first along which the reference refuses a size of 1."""
         dims: list[str] = []
         for dim in self.batch_dims:
             if shape[dim] > 1 and not self.can_trace({**shape, **dict.fromkeys((*dims, dim), 1)}):
@@ -178,13 +178,13 @@ class TorchOp(TracedOp):
         self, values: Mapping[str, Array], shape: Shape, share: float
     ) -> Iterator[tuple[Graph, dict[str, tuple[Any, ...]], dict[str, Array]]]:
         """Yield a share of the batch at a time: its graph, its place in each operand, and its values."""
-        cuts: dict[str, list[slice]] = {}
-        for dim in self._cut_dims(shape) if share < 1 else ():
+        slices: dict[str, list[slice]] = {}
+        for dim in self._splittable_dims(shape) if share < 1 else ():
             step = min(shape[dim], max(1, int(shape[dim] * share)))
-            cuts[dim] = [slice(start, min(start + step, shape[dim])) for start in range(0, shape[dim], step)]
+            slices[dim] = [slice(start, min(start + step, shape[dim])) for start in range(0, shape[dim], step)]
             share *= shape[dim] / step
-        for chosen in itertools.product(*cuts.values()):
-            spans = dict(zip(cuts, chosen, strict=True))
+        for chosen in itertools.product(*slices.values()):
+            spans = dict(zip(slices, chosen, strict=True))
             index = self._regions(spans)
             graph = self._graph({**shape, **{dim: span.stop - span.start for dim, span in spans.items()}})
             yield graph, index, {name: array[index[name]] for name, array in values.items()}
@@ -224,6 +224,7 @@ class TorchOp(TracedOp):
     def _with_leaks(
         self, graph: Graph, values: Mapping[str, Array], bounds: ErrorBounds, expected: dict[str, Expected]
     ) -> dict[str, Expected]:
+        """Also allow NaN wherever a chunked scan could spread a value that is not finite."""
         if not bounds.regrouped or not scans.not_finite(graph, values):
             return expected
         return {

@@ -1,20 +1,23 @@
-"""Recurrences in a traced reference, and what their chunked and parallel forms may do.
+"""Recurrences in a traced reference, and the extra error that their chunked and parallel forms may have.
 
-In a PyTorch reference, eight or more steps of `state = decay * state + term` are a scan. A chunked kernel takes a run
-of decays as the exp of a difference, G(i) - G(j), where G adds up their logarithms within a chunk of 256 steps at most.
-Let L be the sum of |log(decay)| over the 255 steps on either side of a state. The state may then err by this much more,
-times its size:
+In a PyTorch reference, eight or more steps of `state = decay * state + term` are a scan.
 
-- 2 (8 u + 2.25 u) L, for G at either end, summed in order or by a tree of 8 levels, and scaled for exp;
-- the error of log times its magnitude, for the step's own logarithm;
-- 2 (3 ulp + u), for an exp and a product at either end.
+A chunked kernel computes a product of decays as exp(G(i) - G(j)), where G is the running sum of their logarithms within
+a chunk of at most 256 steps. Let u be fp32's roundoff, and L the sum of |log(decay)| over the 255 steps on either side
+of a state. Relative to its size, the state may then have these further errors:
 
-No decay counts for more than 103.3, the largest logarithm in fp32. So a gate of -10,000 that resets the state does not
-excuse the loss of the gates after it. Gate 3 always tries decays just under 1, where L is small. With `matmul=`, a sum
-that reads a state may err by four cuts, 8 r of its size, which costs the output two of its declared bits.
+- 2 (8 u + 2.25 u) L for the two values of G, each summed in order or by a tree of 8 levels, and then scaled for exp;
+- the error bound of log, times the logarithm's magnitude, for the step's own decay;
+- 2 (3 ulp + u) for an exp and a product at each end.
 
-Where an output takes in a prefix or a suffix of an input, in a scan or through a sum, a value that is not finite may
-give NaN all along that axis. A kernel may multiply it by a mask.
+No decay adds more than 103.3 to L, since that is the largest logarithm in fp32. So a gate of -10,000 that resets the
+state does not excuse losing the gates after it. Gate 3 always tries decays just under 1, where L is small.
+
+With `matmul=`, a sum that reads a state may have its operands rounded four times. That is a relative error of 8 times
+the roundoff of that type, and it costs the output two of its declared bits.
+
+A chunked kernel also multiplies later terms by a mask, and 0 times Inf is NaN. So if an output depends on a prefix or a
+suffix of an input, through a scan or a sum, a value that is not finite may give NaN all along that axis.
 """
 
 import math
@@ -94,7 +97,7 @@ def _is_read_on_the_way(graph: Graph, run: Sequence[Step]) -> bool:
 
 
 def drifts(graph: Graph, values: Mapping[str, Array], bounds: ErrorBounds) -> dict[Node, Array]:
-    """Return what a chunked form may add to the error of each state and of each sum that reads one, over its size."""
+    """Return the relative error that a chunked form may add to each state, and to each sum that reads one."""
     runs, evaluation, found = recurrences(graph), Evaluation(graph, Float64(), values, {}), {}
     # Either end of a run of decays is a logarithm summed by a tree, and then scaled for exp.
     of_span = 2 * (math.log2(_LONGEST_CHUNK) * U + bounds.exp_argument)

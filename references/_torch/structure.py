@@ -8,29 +8,30 @@ import numpy as np
 
 from kernelgate.references._errors import DeclarationError
 from kernelgate.references._evaluate.float64 import Float64, compute
-from kernelgate.references._formula.op import Operand, Shape
+from kernelgate.references._formula.op import DOT_COST, Operand, Shape
 from kernelgate.references._formula.rules import Integers
 from kernelgate.references._torch import scans
 from kernelgate.references._torch.dependence import Mixing, follow, inputs_beneath, sentinels
 from kernelgate.references._torch.graph import Graph
 
-#: Traces the reference at a shape, or raises `DeclarationError`.
-Tracer = Callable[[Shape], Graph]
-
-# The rows with which a batch dimension is tried, and those of them that are then evaluated by themselves.
+# A batch dimension is tested on so many rows. Some of them are then evaluated alone, and must give the same values.
 _TRIAL_BATCH = 3
 _SOME_ROWS = (2, 0)
 # A row of patterns that is shorter than this takes in the other dimensions of its sum.
 _SHORTEST_ROW = 8
-# A multiply-add costs about this share of an elementwise step, and an op's usual steps are about so many.
-_DOT_COST = 1 / 256
+# The number of steps in a typical op.
 _USUAL_STEPS = 16
 
 
 class Structure:
-    """The analysis of one reference. `base` has a size for each dimension of the inputs."""
+    """The analysis of one reference.
 
-    def __init__(self, trace: Tracer, inputs: Mapping[str, Operand], base: Shape, free_dims: Sequence[str]) -> None:
+    `trace` gives its graph at a shape, or raises `DeclarationError`. `base` has a size for each input dimension.
+    """
+
+    def __init__(
+        self, trace: Callable[[Shape], Graph], inputs: Mapping[str, Operand], base: Shape, free_dims: Sequence[str]
+    ) -> None:
         self._trace, self._inputs, self._base, self._free_dims = trace, inputs, base, free_dims
         self.graph = trace(base)
 
@@ -97,7 +98,7 @@ class Structure:
             by_row = np.moveaxis(index, outputs[name].dims.index(dim), -1)
             if not ((by_row < 0) | (by_row == np.arange(_TRIAL_BATCH))).all():
                 return False
-        # That leaves rows that are told apart by their place, which shows in their values.
+        # No rows are mixed, but a row may still depend on its index. Evaluating it at another index shows that.
         rng = np.random.default_rng(0)
         values = {
             name: rng.uniform(0.5, 1, each.extents({}))
@@ -147,7 +148,7 @@ class Structure:
         return rules
 
     def scaled(self, cost: Callable[[Graph], float]) -> Callable[[Shape], float]:
-        """Return a cost as a function of the shape, taken to be a power of each size."""
+        """Return a cost as a function of the shape, assuming that it grows as some power of each size."""
         at_base = max(cost(self.graph), 1.0)
         powers = {
             dim: round(math.log(max(cost(graph), 1.0) / at_base, size / self._base[dim]), 2)
@@ -161,7 +162,7 @@ class Structure:
 def work(graph: Graph) -> float:
     """Return roughly what one step of evaluating a graph costs, in elements, if it has the usual number of steps."""
     sizes = [math.prod(shape) for node, shape in graph.shapes.items() if node.move is None or node.move.repeats]
-    return max(max(sizes), sum(sizes) / _USUAL_STEPS) + graph.multiply_adds({}) * _DOT_COST
+    return max(max(sizes), sum(sizes) / _USUAL_STEPS) + graph.multiply_adds({}) * DOT_COST
 
 
 def _steps(graph: Graph) -> list[object]:

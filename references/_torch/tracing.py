@@ -29,7 +29,6 @@ _PASS_IN, _NO_DROPOUT = "pass them in", "turn dropout off, as with eval() or p=0
 _DEVICE = torch.ops.prim.device.default
 _CASTS = ("_to_copy", "convert_element_type")
 _PLAIN = (int, float, bool, type(None))
-_PUTS = ("index_put", "_index_put_impl", "_unsafe_index_put")
 _NOT_THE_USERS = (str(Path(torch.__file__).parent), str(Path(__file__).parent), contextlib.__file__)
 
 
@@ -44,7 +43,7 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
         super().__init__()
         self.notes = notes
         self._placeholders = Placeholders()
-        #: Each with a tensor that keeps it alive, so that no other gets its number.
+        #: By the address of PyTorch's storage. The tensor keeps that alive, so that the address is not used again.
         self._storages: dict[int, tuple[Storage, torch.Tensor]] = {}
         self._captured: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         #: Whether a tensor had no elements, as a slice past the end has.
@@ -114,7 +113,7 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
                 return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
         if torch.Tag.nondeterministic_seeded in op.tags:
             raise UntraceableError(f"draws random numbers with {name}; {_PASS_IN if 'rand' in name else _NO_DROPOUT}")
-        if name in _PUTS and any(each is not None and each.dtype == torch.bool for each in args[1]):
+        if name in indexing.PUTS and any(each is not None and each.dtype == torch.bool for each in args[1]):
             return self._put_by_mask(op, *args)
         if name == "index" and any(each is not None and each.dtype == torch.bool for each in args[1]):
             raise UntraceableError("indexes with a mask, so a shape depends on values; use torch.where")

@@ -159,6 +159,7 @@ def unknown() -> Node:
 
 def if_certain(index: Node, value: Node) -> Node:
     """Return `value` where an index has one right value, and one that is not judged where it has several."""
+    # An interval is surely no larger than itself only if it holds a single value.
     return f.where(index <= index, value, unknown())
 
 

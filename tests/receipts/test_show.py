@@ -14,12 +14,12 @@ from kernelgate.receipts._compare.runs import compare
 from kernelgate.receipts._format import statement as _statement
 from kernelgate.receipts._format.metrics import FunctionUsage, NearestLimit
 from kernelgate.receipts._render.changes import changes_as_markdown
-from kernelgate.receipts._render.chips import ChipHeadroom, LargestLaunch
+from kernelgate.receipts._render.chips import ChipHeadroom, LargestLaunch, headroom_line
 from kernelgate.receipts._render.escaping import cell, code, fenced
 from kernelgate.receipts._render.markdown import as_markdown
 from kernelgate.receipts._render.page import as_html
 from kernelgate.receipts._render.summary import summary_lines
-from kernelgate.receipts._render.terminal import as_terminal, headroom_line
+from kernelgate.receipts._render.terminal import as_terminal
 from kernelgate.receipts._render.view import ReceiptView
 
 from support.paths import TESTS

@@ -4,11 +4,8 @@ import torch
 
 from kernelgate.references._formats import FORMATS, Format
 from kernelgate.references._formula.graph import Node, combine
-from kernelgate.references._torch.rules.elementwise import is_true, truncate, wrapped
+from kernelgate.references._torch.rules.elementwise import LEFT_SHIFTS, is_true, truncate, wrapped
 from kernelgate.references._torch.values import UntraceableError, f
-
-# The ops whose integer results commonly leave their type on purpose.
-_SHIFTS = ("bitwise_left_shift", "__lshift__", "__ilshift__", "shift_left")
 
 
 def torch_type(format: Format) -> torch.dtype:
@@ -43,7 +40,7 @@ def converted(x: Node, source: torch.dtype, target: torch.dtype) -> Node:
 
 
 def within_type(x: Node, dtype: torch.dtype, op: str) -> Node:
-    """Wrap an integer around, if its type has 8 bits or it comes from a shift. Other results are taken to fit."""
-    if dtype.is_floating_point or dtype == torch.bool or not (dtype.itemsize == 1 or op in _SHIFTS):
+    """Wrap an integer around if it has 8 bits or comes from a shift. Other results seldom overflow on purpose."""
+    if dtype.is_floating_point or dtype == torch.bool or not (dtype.itemsize == 1 or op in LEFT_SHIFTS):
         return x
     return wrapped(x, torch.iinfo(dtype).min, torch.iinfo(dtype).max)

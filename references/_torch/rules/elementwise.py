@@ -12,6 +12,7 @@ from kernelgate.references._torch.values import UntraceableError, f, if_certain,
 
 # A whole power up to this is a product.
 _MOST_POWER = 64
+LEFT_SHIFTS = ("bitwise_left_shift", "__lshift__", "__ilshift__", "shift_left")
 
 
 def is_true(x: Term) -> Node:
@@ -136,7 +137,7 @@ ELEMENTWISE |= {
     "logical_xor": lambda a, b: ~f.equal(is_true(a), is_true(b)),
     "bitwise_not": lambda x: -x - 1,
     **{f"bitwise_{name}": _bitwise(name) for name in ("and", "or", "xor")},
-    **dict.fromkeys(("bitwise_left_shift", "__lshift__", "__ilshift__", "shift_left"), _bitwise("lshift")),
+    **dict.fromkeys(LEFT_SHIFTS, _bitwise("lshift")),
     **dict.fromkeys(("bitwise_right_shift", "__rshift__", "__irshift__", "shift_right_arithmetic"), _bitwise("rshift")),
 }
 

@@ -19,6 +19,8 @@ from kernelgate.references._torch.values import (
     with_size,
 )
 
+PUTS = ("index_put", "_index_put_impl", "_unsafe_index_put")
+
 
 def _noted(call: Call, index: Value, length: int) -> Value:
     """Note what an index points into, so that an operand behind it gets valid values."""
@@ -128,7 +130,7 @@ def _put_rows(call: Call, x: Value, dims: Sequence[int], index: Value, source: V
     return result.reshape(*(x.shape[dim] for dim in order)).permute(np.argsort(order).tolist())
 
 
-@rule("index_put", "_index_put_impl", "_unsafe_index_put")
+@rule(*PUTS)
 def _index_put(
     call: Call, x: Value, indexes: Sequence[Value | None], source: Value, accumulate: bool = False, unsafe: bool = False
 ) -> Value:

@@ -15,22 +15,11 @@ from kernelgate.references._torch.values import Sizes, Value, concatenate, padde
 #: The ops that put each element of their result there from an argument, or make it zero.
 COPYING = frozenset(
     {
-        *(
-            "constant_pad_nd",
-            "flip",
-            "rev",
-            "roll",
-            "repeat",
-            "tril",
-            "triu",
-            "diag_embed",
-            "im2col",
-            "channel_shuffle",
-        ),
+        *("constant_pad_nd", "flip", "rev", "roll", "repeat", "tril", "triu", "diag_embed", "im2col"),
         *(f"{kind}_pad{rank}d" for kind in ("reflection", "replication") for rank in (1, 2, 3)),
         *(f"upsample_nearest{rank}d" for rank in (1, 2, 3)),
         *(f"{kind}_{form}" for kind in ("slice", "select", "diagonal") for form in ("scatter", "backward")),
-        *("pixel_shuffle", "pixel_unshuffle"),
+        *("pixel_shuffle", "pixel_unshuffle", "channel_shuffle"),
     }
 )
 #: The ops of `RULES` that round nothing.
@@ -44,7 +33,7 @@ class _Source(NamedTuple):
 
 
 def copied(op: Any, call: Call, *arguments: Any) -> Value:
-    """Apply one of `COPYING`. PyTorch says where each element comes from, by running it on their numbers."""
+    """Apply one of `COPYING`. Running it on tensors of indexes shows where each element comes from."""
     fill = 0
     if op is torch.ops.aten.constant_pad_nd.default:
         arguments, fill = arguments[:2], arguments[2]
@@ -70,10 +59,8 @@ def _origins(name: str, arguments: tuple[Any, ...]) -> Array:
     for each in arguments:
         if isinstance(each, _Source):
             count = math.prod(each.shape)
-            each, start = (
-                torch.arange(start, start + count, dtype=torch.float64, device="cpu").reshape(each.shape),
-                start + count,
-            )
+            each = torch.arange(start, start + count, dtype=torch.float64, device="cpu").reshape(each.shape)
+            start += count
         given.append(each)
     op = functools.reduce(getattr, name.split("."), torch.ops)
     return np.asarray(op(*given).numpy(), np.intp)

@@ -19,9 +19,9 @@ def dot(call: Call, left: Value, right: Value, *, skips_zeros: bool = False) -> 
     notes, shape, first = call.notes, np.broadcast_shapes(left.shape, right.shape), left
     if shape[-1] == 0:
         return Value.of(0, shape[:-1])
-    if not skips_zeros and _has_blanks(right.node, _MOST_STEPS):
+    if not skips_zeros and _has_own_zeros(right.node, _MOST_STEPS):
         left, right = right, left
-    skips_zeros |= _has_blanks(left.node, _MOST_STEPS)
+    skips_zeros |= _has_own_zeros(left.node, _MOST_STEPS)
     sides = [_operand(notes, side.node) for side in (left, right)]
     # An operand that was widened first may still reach a matrix unit in the op's own type.
     floor = call.smallest_normal and max(call.smallest_normal, notes.dtype.smallest_normal)
@@ -31,7 +31,7 @@ def dot(call: Call, left: Value, right: Value, *, skips_zeros: bool = False) -> 
     return Value(node, kept).reshape(*shape[:-1])
 
 
-def _has_blanks(node: Node, steps: int) -> bool:
+def _has_own_zeros(node: Node, steps: int) -> bool:
     """Tell whether the function itself makes some of a value zero, as a mask does. A kernel may skip those terms."""
     if is_zero(node) or node.literal is not None:
         return node.literal is None or not node.literal.array.all()
@@ -42,7 +42,7 @@ def _has_blanks(node: Node, steps: int) -> bool:
         "where": node.args[1:],
         "concatenate": node.args[:1],
     }
-    return steps > 0 and any(_has_blanks(arg, steps - 1) for arg in passed_on.get(node.kind, ()))
+    return steps > 0 and any(_has_own_zeros(arg, steps - 1) for arg in passed_on.get(node.kind, ()))
 
 
 def _operand(notes: Notes, node: Node) -> Node:

@@ -1,6 +1,6 @@
 """The rules of ATen's reductions, scans, sorts, softmaxes and norms.
 
-Softmax and the norms stay whole, since their intervals then hold the online forms and Welford's.
+Softmax and the norms are not decomposed, since their own intervals allow the online and Welford algorithms.
 """
 
 import math
@@ -46,14 +46,9 @@ def _plain(kind: str, *, negated: bool = False) -> Callable[..., Value]:
     return apply
 
 
-for _name, _kind in (
-    ("sum", "sum"),
-    ("mean", "mean"),
-    ("logsumexp", "logsumexp"),
-    ("amax", "max"),
-    ("argmax", "argmax"),
-):
-    rule(_name)(_plain(_kind))
+for _kind in ("sum", "mean", "logsumexp", "argmax"):
+    rule(_kind)(_plain(_kind))
+rule("amax")(_plain("max"))
 rule("amin")(_plain("max", negated=True))
 rule("argmin")(_plain("argmax", negated=True))
 
