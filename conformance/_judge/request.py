@@ -60,6 +60,8 @@ class Settings:
     job_size: int | None = None
     #: Whether a failing check looks for a declaration under which it passes.
     advises: bool = True
+    #: Whether it runs beside the first worker, and so must decline what could disturb that one.
+    is_extra: bool = False
 
     @property
     def compile_timeout(self) -> float:

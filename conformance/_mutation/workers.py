@@ -1,7 +1,6 @@
 """Workers that check mutants side by side."""
 
 import queue
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Protocol, TypeVar
@@ -30,7 +29,6 @@ class WorkerPool:
         self._executors = executors
         self._idle: queue.SimpleQueue[Executor] = queue.SimpleQueue()
         self._threads = ThreadPoolExecutor(len(executors))
-        self._is_closed = threading.Event()
         self._progress = Progress()
         for executor in executors:
             self._idle.put(executor)
@@ -45,7 +43,6 @@ class WorkerPool:
 
     def close(self) -> None:
         """End the workers, even in the middle of a check."""
-        self._is_closed.set()
         for executor in self._executors:
             executor.interrupt()
         self._threads.shutdown(cancel_futures=True)
@@ -54,13 +51,7 @@ class WorkerPool:
 
     def _do(self, task: Callable[[Ask, _Item], _Result], item: _Item) -> _Result:
         executor = self._idle.get()
-
-        def ask(kernel: Kernel, request: Request) -> CheckReply:
-            if self._is_closed.is_set():
-                raise InterruptedError
-            return executor.check(kernel, request)
-
         try:
-            return task(ask, item)
+            return task(executor.check, item)
         finally:
             self._idle.put(executor)

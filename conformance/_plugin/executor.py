@@ -1,8 +1,9 @@
 """Send each check to the process that runs it: the worker, a sanitizer's worker, or this one."""
 
 import contextlib
+import copy
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 from kernelgate._declare.declared import Declared
 from kernelgate._declare.kernel import Kernel
 from kernelgate._gates.gate import Baseline
+from kernelgate._inputs.threads import own_cores
 from kernelgate._judge.check import Finding
 from kernelgate._judge.request import CheckReply, Checks, Invocation, Probe, Request, Settings, Sibling
 from kernelgate._launch.heartbeat import Heartbeat
@@ -24,11 +26,16 @@ from kernelgate._plugin.torchrun import job_files
 from kernelgate._run.prebuilding import Planned, Prebuilding
 from kernelgate._run.results import CheckResult
 from kernelgate._run.sanitizers import sanitize, sanitizer_for, why_missing
-from kernelgate._run.worker import Worker
-from kernelgate.receipts._progress import Progress
+from kernelgate._run.worker import DeclinedError, Worker
+from kernelgate.receipts._progress import Progress, Status
 from kernelgate.receipts._render.status_lines import Display
+from kernelgate.runners._platform import available_bytes
 
 _EXECUTOR = pytest.StashKey["CheckExecutor"]()
+_MOST_WORKERS = 12
+# They would have only the controls to share.
+_MOST_EXTRAS_WITH_TORCH = 4
+_BYTES_PER_WORKER = 3 << 30
 
 
 class CheckExecutor:
@@ -65,6 +72,13 @@ class CheckExecutor:
         self._spare_of: dict[tuple[Kernel, str], int | None] = {}
         self._prebuilding: Prebuilding | None = None
         self.baselines: dict[Baseline, CheckResult] = {}
+        is_alone = self.has_worker and not (xdist or workers_for_mutants or deep or self.settings.job_size)
+        workers = config.getoption("kg_workers") or min(
+            own_cores(), _MOST_WORKERS, available_bytes() // _BYTES_PER_WORKER
+        )
+        #: How many more workers may run checks beside this one's.
+        self.most_extras = max(0, workers - 1) if is_alone else 0
+        self._started_early: list[Worker] = []
 
     @classmethod
     def of(cls, config: pytest.Config) -> "CheckExecutor":
@@ -75,15 +89,40 @@ class CheckExecutor:
         return config.stash[_EXECUTOR]
 
     def start_early(self, *, with_torch: bool) -> None:
-        """Start the worker, so that it loads while this process imports the declarations."""
-        if isinstance(self._checks, Worker):
-            self._checks.start()
+        """Start the workers that have a core to load on, while this process imports the declarations."""
+        if not isinstance(self._checks, Worker):
+            return
+        if with_torch and not self._config.getoption("kg_workers"):
+            self.most_extras = min(self.most_extras, _MOST_EXTRAS_WITH_TORCH)
+        self._started_early = [self._new_extra_worker() for _ in range(min(self.most_extras, own_cores() - 2))]
+        for worker in (self._checks, *self._started_early):
+            worker.start()
             if with_torch:
-                self._checks.import_ahead("torch")
+                worker.import_ahead("torch")
+
+    def take_extras(self, wanted: int) -> list["CheckExecutor"]:
+        """Return executors like this one with workers of their own, for the caller to close."""
+        extras = [copy.copy(self) for _ in range(min(wanted, self.most_extras))]
+        for extra in extras:
+            extra._checks = self._started_early.pop(0) if self._started_early else self._new_extra_worker()
+            extra._started_early = []
+        self._close_early_workers()
+        return extras
+
+    def warm_up(self, kernel: Declared, request: Request) -> bool:
+        """Have an extra worker start and open a check's device. Return whether it could."""
+        assert isinstance(kernel, Kernel) and isinstance(self._checks, Worker)
+        self._checks.require_variables(self._variables_for(kernel))
+        try:
+            probe = self._checks.probe(kernel.runner_name(request.backend), request.backend)
+        except (DeclinedError, InterruptedError):
+            return False
+        first = self.placement.probes.get((kernel.runner_name(request.backend), request.backend), probe)
+        return (probe.device, probe.capabilities) == (first.device, first.capabilities)
 
     def expect_death(self) -> None:
-        """Have another worker load while this one works, unless xdist's workers need the cores."""
-        if isinstance(self._checks, Worker) and self._workers_on_host == 1:
+        """Have another worker load while this one works, unless other workers need the cores."""
+        if isinstance(self._checks, Worker) and self._workers_on_host == 1 and not self.most_extras:
             self._checks.start_successor()
 
     @property
@@ -172,6 +211,11 @@ class CheckExecutor:
         """End the worker, if there is one."""
         if isinstance(self._checks, Worker):
             self._checks.close()
+        self._close_early_workers()
+
+    def _close_early_workers(self) -> None:
+        while self._started_early:
+            self._started_early.pop().close()
 
     def _variables_for(self, kernel: Declared) -> Variables:
         """Return the variables that collected files have set. A PyTorch kernel gets only its own file's."""
@@ -203,14 +247,23 @@ class CheckExecutor:
         worker.workers_on_host = self._workers_on_host
         return worker
 
+    def _new_extra_worker(self) -> Worker:
+        worker = self._new_worker()
+        worker.settings = replace(self.settings, is_extra=True)
+        worker.environment = {"KERNELGATE_CORES": "1", "OMP_WAIT_POLICY": "PASSIVE"}
+        return worker
+
     def _new_sanitizer_worker(self) -> Worker:
         worker = self._watched = self._new_worker()
         return worker
 
-    def showing(self, title: str) -> contextlib.AbstractContextManager[None]:
-        """Show the progress of whatever is asked within the block."""
+    def showing(self, title: str, watch: Callable[[], Status] | None = None) -> contextlib.AbstractContextManager[None]:
+        """Show the progress of whatever is asked within the block, or else what `watch` tells."""
         self._watched = None
-        return Progress(self._display).step(title, watch=lambda: (self._watched or self._checks).status())
+        return Progress(self._display).step(title, watch=watch or self.status)
+
+    def status(self) -> Status:
+        return (self._watched or self._checks).status()
 
     def _siblings(self, kernel: Kernel, backend: str) -> list[Sibling]:
         """List the other collected kernels, selected or not, that name one of this one's files."""

@@ -6,8 +6,9 @@ import os
 import re
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -29,6 +30,7 @@ from kernelgate._run.results import CheckResult, ControlResult
 from kernelgate.receipts._format.outcomes import ControlOutcome, Outcome
 from kernelgate.receipts._format.privacy import printable
 from kernelgate.receipts._format.rows import OWN_CONTROL, CheckRow, ControlRow
+from kernelgate.receipts._progress import Status
 from kernelgate.receipts._render.summary import failure_lines
 
 _Result = TypeVar("_Result", CheckResult, ControlResult)
@@ -45,11 +47,21 @@ class Executor(Protocol):
     @property
     def has_worker(self) -> bool: ...
 
-    def showing(self, title: str) -> contextlib.AbstractContextManager[None]: ...
+    def showing(
+        self, title: str, watch: Callable[[], Status] | None = None
+    ) -> contextlib.AbstractContextManager[None]: ...
 
     def why_not_run(self, kernel: Declared, request: Request) -> str | None: ...
 
     def check(self, kernel: Declared, request: Request) -> CheckReply: ...
+
+
+class Ahead(Protocol):
+    """What may have begun a test's work before pytest comes to it."""
+
+    def result_of(self, item: "GateItem[Any]") -> Any: ...
+
+    def status(self, item: "GateItem[Any]") -> Status: ...
 
 
 class KernelNode(pytest.Collector):
@@ -81,6 +93,7 @@ class GateItem(pytest.Item, Generic[_Result]):
     """What checks and controls have in common."""
 
     _result_type: type[_Result]
+    ahead: Ahead | None = None
 
     def __init__(self, *, kernel: Declared, request: Request, executor: Executor, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -102,21 +115,27 @@ class GateItem(pytest.Item, Generic[_Result]):
     def runtest(self) -> None:
         # A failure is kept, so that a rerun cannot turn a flaky kernel green.
         if self._result is None or not self._result.is_failure:
-            started = time.monotonic()
-            try:
-                with self._executor.showing(self._title):
-                    self._result = self._run()
-            except FullDiskError as error:
-                self._result = self._result_type.not_run(str(error))
-                self._result.is_disk_full = True
-            self._result.seconds = round(time.monotonic() - started, 3)
+            ahead = self.ahead
+            with self._executor.showing(self.title, partial(ahead.status, self) if ahead else None):
+                self._result = (ahead and ahead.result_of(self)) or self.run_on(self._executor)
         self._conclude(self._result)
 
+    def run_on(self, executor: Executor) -> _Result:
+        """Do the test's work with some executor's worker, and return its result."""
+        started = time.monotonic()
+        try:
+            result = self._run(executor)
+        except FullDiskError as error:
+            result = self._result_type.not_run(str(error))
+            result.is_disk_full = True
+        result.seconds = round(time.monotonic() - started, 3)
+        return result
+
     @property
-    def _title(self) -> str:
+    def title(self) -> str:
         return f"{self.kernel.name} {self.name}"
 
-    def _run(self) -> _Result:
+    def _run(self, executor: Executor) -> _Result:
         raise NotImplementedError
 
     def _conclude(self, result: _Result) -> None:
@@ -126,8 +145,8 @@ class GateItem(pytest.Item, Generic[_Result]):
     def _skip(self, result: _Result) -> None:
         raise pytest.skip.Exception(printable(f"{result.outcome}: {result.detail}"), _use_item_location=True)
 
-    def _ask(self, request: Request) -> CheckReply:
-        reply = self._executor.check(self.kernel, request)
+    def _ask(self, executor: Executor, request: Request) -> CheckReply:
+        reply = executor.check(self.kernel, request)
         self.add_report_section("call", "worker", printable(reply.output))
         refuse_if_disk_is_full(reply, GATE_RECORDS[self.gate])
         return reply
@@ -158,11 +177,11 @@ class CheckItem(GateItem[CheckResult]):
         unique = hashlib.sha256(self.nodeid.encode()).hexdigest()[:6]
         return state_folder(self.config.rootpath) / "failures" / f"{readable}-{unique}.npz"
 
-    def _run(self) -> CheckResult:
-        if why := self._executor.why_not_run(self.kernel, self.request):
+    def _run(self, executor: Executor) -> CheckResult:
+        if why := executor.why_not_run(self.kernel, self.request):
             return CheckResult.not_run(why)
         saved = None if self.request.sanitized else str(self._saved_failure)
-        reply = self._ask(replace(self.request, saved_failure=saved))
+        reply = self._ask(executor, replace(self.request, saved_failure=saved))
         if self.config.getoption("usepdb"):
             self._cause = reply.cause
         return resolve_reply(self.kernel, self.request, reply)
@@ -233,24 +252,25 @@ class ControlItem(GateItem[ControlResult]):
         return self.config.rootpath / self.nodeid.partition("::")[0], 0, self.name
 
     @property
-    def _title(self) -> str:
+    def title(self) -> str:
         return f"control {self.name}"
 
-    def _run(self) -> ControlResult:
+    def _run(self, executor: Executor) -> ControlResult:
         is_builtin = self.parent is self.session
         for request, note in GATE_RECORDS[self.gate].attempts(self.request, self._fault, is_builtin):
-            baseline = self._baseline(request)
-            result = resolve_control(self._fault, baseline, self._ask(replace(request, fault=self._fault.name)).result)
+            baseline = self._baseline(executor, request)
+            faulty = self._ask(executor, replace(request, fault=self._fault.name))
+            result = resolve_control(self._fault, baseline, faulty.result)
             result.detail += note
             if result.outcome != ControlOutcome.NOT_RUN:
                 break
         return result
 
-    def _baseline(self, request: Request) -> CheckResult:
+    def _baseline(self, executor: Executor, request: Request) -> CheckResult:
         """Check the kernel without its fault, unless another control has."""
-        baselines, key = self._executor.baselines, Baseline(self.kernel, request)
+        baselines, key = executor.baselines, Baseline(self.kernel, request)
         if key not in baselines:
-            result = self._ask(request).result
+            result = self._ask(executor, request).result
             baselines[key] = resolve_outcome(self.kernel.baseline, self.gate, self.backend, result)
         return baselines[key]
 

@@ -15,6 +15,7 @@ from kernelgate._catalog import DEFAULT_SEED
 # JSON numbers are exact up to here.
 _SEED_LIMIT = 2**53
 _MOST_SHARDS = 10_000
+_MOST_WORKERS = 256
 # pytest's options that list things in place of running tests.
 _LISTING = "help version collectonly setuponly setupplan showfixtures show_fixtures_per_test markers cacheshow"
 #: The path that the arguments seem to name, and a function that puts its receipt back.
@@ -37,6 +38,12 @@ def _seconds(text: str) -> float:
     if not 0 < value < math.inf:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
     return value
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= _MOST_WORKERS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {_MOST_WORKERS}")
+    return int(text)
 
 
 def _shard(text: str) -> tuple[int, int]:
@@ -90,6 +97,12 @@ def add(parser: pytest.Parser) -> None:
         "--kg-no-advice",
         action="store_true",
         help="do not look for a declaration under which a failing kernel passes, which can take a minute",
+    )
+    group.addoption(
+        "--kg-workers",
+        type=_count,
+        metavar="N",
+        help="how many checks may run at once without -n (default: one for each core, up to 12)",
     )
     group.addoption("--kg-in-process", action="store_true", help="run checks without a worker, as --pdb does")
     group.addoption("--kg-shard", type=_shard, metavar="I/N", help="run shard I of N; `kernelgate verify` joins them")

@@ -10,6 +10,7 @@ from kernelgate._plugin import options
 from kernelgate._plugin.control_plan import plan_controls
 from kernelgate._plugin.executor import CheckExecutor
 from kernelgate._plugin.items import CheckItem, GateItem, KernelNode
+from kernelgate._plugin.lookahead import Lookahead, row_from
 from kernelgate._plugin.plan_builder import PlanBuilder
 from kernelgate._plugin.selection import affected_by, checks_among, describe_shard, keep_only, shard_of
 from kernelgate._plugin.state import NO_WORKER, RESULT_ATTRIBUTE, STATE
@@ -40,6 +41,7 @@ class Planner:
         self._placement = self._executor.placement
         self._builder = PlanBuilder(self._executor, self._redactor)
         self._nodes: list[KernelNode] = []
+        self._ahead: Lookahead | None = None
 
     @classmethod
     def of(cls, config: pytest.Config) -> "Planner":
@@ -109,6 +111,8 @@ class Planner:
         """Let only the built-in controls run beside the compilers. Any other test may need or disturb them."""
         if not item.nodeid.startswith(BUILTIN_CONTROL):
             self._executor.finish_prebuilding()
+        if self._executor.most_extras:
+            self._look_ahead(item)
         return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -121,7 +125,20 @@ class Planner:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:
+        if self._ahead is not None:
+            self._ahead.close()
         self._executor.close()
+
+    def _look_ahead(self, item: pytest.Item) -> None:
+        """Start a row of checks and controls at its first test, and end it before the next test of another kind."""
+        if isinstance(item, GateItem) and item.ahead is not None:
+            return
+        if self._ahead is not None:
+            self._ahead.finish()
+        row = row_from(item) if isinstance(item, GateItem) else []
+        self._ahead = Lookahead(self._executor, row) if row else None
+        for each in row:
+            each.ahead = self._ahead
 
     def _compile_problems(self, checks: list[CheckItem]) -> list[RunProblem]:
         """Compile what no check will. One xdist worker on each host does so, and a replay has its checks alone."""

@@ -7,7 +7,7 @@ import contextlib
 import os
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -23,6 +23,7 @@ _WALKS = ("os.walk", "os.fwalk", "pathlib.Path.walk", "pathlib.Path.rglob", "pat
 _STATIC_EVENTS = frozenset(("open", "os.listdir", "os.scandir", "exec", *_WALKS))
 _STARTS = ("subprocess.Popen", "os.system", "os.posix_spawn")
 _EVENTS = _STATIC_EVENTS | {"import", "ctypes.dlopen", "sqlite3.connect", *_STARTS}
+_CHANGES = frozenset(("open", "os.remove", "os.rename", "os.rmdir", "os.symlink", "socket.bind", "sqlite3.connect"))
 # These read just what their caller names.
 _LOADERS = ("numpy", "torch._ops", "torch.serialization", "torch.utils.cpp_extension", "cffi")
 # It calls launchers, `pack` and `setup`, which may be a package's own functions.
@@ -148,6 +149,22 @@ class Reads:
                 return file
             frame = frame.f_back
         return None
+
+
+def before_side_effects(stop: Callable[[], object]) -> None:
+    """Call `stop` whenever the project's code is about to start a program, change a file or take a port."""
+
+    def on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
+        if event in _STARTS:
+            if _is_direct(sys._getframe(1), ()) is not None:
+                stop()
+        elif event in _CHANGES and (event != "open" or arguments[2] & os.O_ACCMODE != os.O_RDONLY):
+            caller = sys._getframe(1)
+            # Python and the packages keep their caches in order by themselves.
+            if not str(caller.f_globals.get("__name__")).startswith(_MACHINERY) and _is_direct(caller, _LOADERS):
+                stop()
+
+    sys.addaudithook(on_audit_event)
 
 
 def _accessed(event: str, arguments: tuple[Any, ...]) -> str | None:

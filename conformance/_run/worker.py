@@ -31,6 +31,12 @@ _POLL_SECONDS = 0.25
 # One to be rid of another kernel's library, and two to learn what must be loaded before Python's own.
 _MOST_NEW_PROCESSES = 3
 _ABORT_ADVICE = "if an assertion rules out some of the values, such as NaN, declare a domain= without them"
+#: The exit status of an extra worker that leaves a request to the first.
+DECLINED = 75
+
+
+class DeclinedError(Exception):
+    """An extra worker has ended, rather than do what could disturb the other workers."""
 
 
 class _DeathError(Exception):
@@ -60,6 +66,7 @@ class Worker:
         self._process: WorkerProcess | None = None
         self._successor: WorkerProcess | None = None
         self._ahead = "kernelgate"
+        self._is_killed = False
 
     def probe(self, runner: str, backend: str) -> Probe:
         try:
@@ -161,7 +168,8 @@ class Worker:
         return self._take_output()
 
     def kill(self) -> None:
-        """End the process. Another thread may be waiting for its answer."""
+        """End the process for good. Another thread that waits for its answer, or asks, gets `InterruptedError`."""
+        self._is_killed = True
         if (process := self._process) is not None:
             process.kill()
 
@@ -176,8 +184,12 @@ class Worker:
             self._process.close()
             self._process = None
 
+    def _variables_now(self) -> dict[str, str | None]:
+        # Pytest's thread may remove a variable meanwhile.
+        return {name: os.environ.get(name) for name in os.environ} | dict(self._variables)
+
     def _environment(self) -> dict[str, str]:
-        inherited = {name: value for name, value in {**os.environ, **self._variables}.items() if value is not None}
+        inherited = {name: value for name, value in self._variables_now().items() if value is not None}
         inherited.pop("PYTEST_CURRENT_TEST", None)
         return {
             **TUNING,
@@ -197,6 +209,8 @@ class Worker:
         return self._process
 
     def _ask(self, *message: object, timeout: float = math.inf) -> Any:
+        if self._is_killed:
+            raise InterruptedError
         if self._process is not None and self._process.child.poll() is not None:
             self._end()
         # One that was started early must be as it would be if it were started now.
@@ -204,20 +218,24 @@ class Worker:
             self._end()
         try:
             if not process.was_asked:
-                process.was_asked, self._inherited = True, {**os.environ, **self._variables}
+                process.was_asked, self._inherited = True, self._variables_now()
                 process.send(self.settings, ("use_path", sys.path))
             process.connection.send(message)
             self._wait(process, min(timeout, self.settings.timeout))
             reply = process.connection.recv()
         except (EOFError, ConnectionError):
-            raise self._death(_explain_death(process.child, self._heartbeat)) from None
+            if self._is_killed:
+                raise InterruptedError from None
+            death = self._death(_explain_death(process.child, self._heartbeat))
+            is_declined = self.settings.is_extra and process.child.returncode == DECLINED
+            raise (DeclinedError if is_declined else death) from None
         return reply
 
     def _wait(self, process: WorkerProcess, timeout: float) -> None:
         """Wait for a reply, for as long as the current step may take."""
         activity, since = self._heartbeat.read(), time.monotonic()
         while not process.connection.poll(_POLL_SECONDS):
-            if process.child.poll() is not None:
+            if self._is_killed or process.child.poll() is not None:
                 raise EOFError
             now, latest = time.monotonic(), self._heartbeat.read()
             if latest != activity:

@@ -18,8 +18,9 @@ from kernelgate._launch.heartbeat import Heartbeat
 from kernelgate._plugin.children.base import SecondPytest
 from kernelgate._plugin.collected import reads_of
 from kernelgate._provenance.observed import Observer
+from kernelgate._provenance.reads import before_side_effects
 from kernelgate._run.checker import Checker
-from kernelgate._run.worker import requests_on
+from kernelgate._run.worker import DECLINED, requests_on
 from kernelgate.receipts._format.outcomes import Outcome
 from kernelgate.runners._chips.table import Chip
 from kernelgate.runners._drivers.torch import process
@@ -105,6 +106,8 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     settings: Settings = connection.recv()
     os.chdir(settings.invocation.folder)
+    if settings.is_extra:
+        before_side_effects(lambda: os._exit(DECLINED))
     process.watch_from_import()
     checker = Checker(settings, Heartbeat(heartbeat_descriptor), is_worker=True)
     server = _Server(connection, checker, settings.invocation.started)

@@ -1,0 +1,181 @@
+"""Run the checks and controls that pytest will come to next, in several workers at once.
+
+Pytest still reports them one by one, in its own order. The first worker takes whatever it would take alone. Extra
+workers take the built-in controls, and the checks of kernels that are safe to run side by side: small sources with no
+`setup=` and no host code, whose memory and launches are all kernelgate's own.
+
+Nothing that sharing the machine may have caused is final. A check that ends as not run or unproven, as it would if the
+memory ran out, is run again once the others have ended. So is one that an extra worker declines, which it does when the
+project's code is about to write a file or start a program. A failure always stands.
+"""
+
+import itertools
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+import pytest
+
+from kernelgate._declare.kernel import Kernel
+from kernelgate._plugin.executor import CheckExecutor
+from kernelgate._plugin.items import CheckItem, ControlItem, GateItem
+from kernelgate._run.results import Result
+from kernelgate._run.worker import DeclinedError
+from kernelgate.receipts._format.outcomes import INCONCLUSIVE
+from kernelgate.receipts._progress import Status
+
+# The drivers of the other backends have not been seen to share a device.
+_SHARED_BACKENDS = ("cuda", "opencl", "cpu")
+_MOST_MOVED_ELEMENTS = 1 << 28
+_DECIDING_MARKS = ("skip", "skipif", "xfail")
+_TEST_HOOKS = ("pytest_runtest_protocol", "pytest_runtest_setup", "pytest_runtest_call")
+
+_Item = GateItem[Any]
+
+
+@dataclass(eq=False)
+class _Job:
+    """A check, or the controls that share a baseline."""
+
+    items: list[_Item]
+    #: Whether an extra worker may take it.
+    can_move: bool
+
+    @property
+    def is_control(self) -> bool:
+        return isinstance(self.items[0], ControlItem)
+
+
+class Lookahead:
+    """Runs a row of tests that are all checks and controls. Any other test may need them to be over."""
+
+    def __init__(self, executor: CheckExecutor, items: Sequence[_Item]) -> None:
+        self._executor = executor
+        self._waiting = _jobs([item for item in items if _is_sure_to_run(item, executor)])
+        self._running: dict[_Item, CheckExecutor] = {}
+        self._lock = threading.Lock()
+        self._extras = executor.take_extras(min(sum(job.can_move for job in self._waiting), len(self._waiting) - 1))
+        executors = [executor, *self._extras] if self._extras else []
+        #: A result is None if the item must be run alone.
+        self._results = {item: Future[Result | None]() for job in self._waiting for item in job.items if executors}
+        self._threads = [threading.Thread(target=self._work, args=(each,)) for each in executors]
+        for thread in self._threads:
+            thread.start()
+
+    def result_of(self, item: _Item) -> Result | None:
+        """Wait for an item's result. Return None if it must be run alone, which it then can be."""
+        if (future := self._results.get(item)) and (result := future.result()):
+            return result
+        self.finish()
+        return None
+
+    def status(self, item: _Item) -> Status:
+        """Say how far an item is, or else what it is waiting for."""
+        running = self._running.copy()
+        if item in running or not running:
+            return running.get(item, self._executor).status()
+        other, executor = next(iter(running.items()))
+        status = executor.status()
+        return status._replace(text=", ".join(filter(None, (f"waiting for {other.title}", status.text))))
+
+    def finish(self) -> None:
+        """Wait for every job, and end the extra workers."""
+        for future in self._results.values():
+            future.exception()
+        self.close()
+
+    def close(self) -> None:
+        """End the extra workers, and any job that has not ended."""
+        with self._lock:
+            self._waiting = []
+            busy = [self._executor] if self._executor in self._running.values() else []
+        for executor in (*busy, *self._extras):
+            executor.interrupt()
+        for thread in self._threads:
+            thread.join()
+
+    def _work(self, executor: CheckExecutor) -> None:
+        try:
+            while job := self._claim(executor):
+                for item in job.items:
+                    try:
+                        self._results[item].set_result(self._run(item, executor))
+                    except BaseException as error:
+                        self._results[item].set_exception(error)
+        finally:
+            if executor is not self._executor:
+                executor.close()
+
+    def _claim(self, executor: CheckExecutor) -> _Job | None:
+        """Take a job. An extra worker starts first, so that no job waits for it while another worker is free."""
+        is_extra = executor is not self._executor
+        while job := self._next_job(is_extra=is_extra):
+            if is_extra and not executor.warm_up(job.items[0].kernel, job.items[0].request):
+                return None
+            with self._lock:
+                if job in self._waiting:
+                    self._waiting.remove(job)
+                    self._running[job.items[0]] = executor
+                    return job
+        return None
+
+    def _next_job(self, *, is_extra: bool) -> _Job | None:
+        with self._lock:
+            if is_extra:
+                return next((job for job in self._waiting if job.can_move), None)
+            return min(self._waiting, key=lambda job: (job.can_move, job.is_control), default=None)
+
+    def _run(self, item: _Item, executor: CheckExecutor) -> Result | None:
+        self._running[item] = executor
+        try:
+            result: Result = item.run_on(executor)
+        except DeclinedError:
+            for job in self._waiting.copy():
+                job.can_move &= job.items[0].kernel.file != item.kernel.file
+            return None
+        finally:
+            del self._running[item]
+        return None if result.outcome in INCONCLUSIVE else result
+
+
+def row_from(item: pytest.Item) -> list[_Item]:
+    """List an item, and the checks and controls that follow it with no other test between."""
+    rest: Iterator[Any] = itertools.dropwhile(lambda each: each is not item, item.session.items)
+    return list(itertools.takewhile(lambda each: isinstance(each, GateItem), rest))
+
+
+def _is_sure_to_run(item: _Item, executor: CheckExecutor) -> bool:
+    """Tell whether an item will run, and needs nothing that the project does just before it."""
+    if not isinstance(item.kernel, Kernel):
+        return False
+    if item.parent is item.session:
+        return True
+    if isinstance(item, CheckItem) and executor.why_not_run(item.kernel, item.request):
+        return False
+    plugins = (each.plugin_name for name in _TEST_HOOKS for each in getattr(item.ihook, name).get_hookimpls())
+    has_own_hook = any(name.endswith("conftest.py") for name in plugins)
+    return not has_own_hook and not any(map(item.get_closest_marker, _DECIDING_MARKS))
+
+
+def _jobs(items: Sequence[_Item]) -> list[_Job]:
+    groups: dict[object, list[_Item]] = {}
+    for item in items:
+        key = (item.kernel, item.gate, item.backend) if isinstance(item, ControlItem) else item
+        groups.setdefault(key, []).append(item)
+    for group in groups.values():
+        # Whatever came after such a control would wait for a new worker.
+        group.sort(key=lambda item: isinstance(item, ControlItem) and item.kills_worker)
+    return [_Job(group, _can_move(group[0])) for group in groups.values()]
+
+
+def _can_move(item: _Item) -> bool:
+    assert isinstance(item.kernel, Kernel)
+    both = filter(None, (item.kernel, item.kernel.replaces))
+    return item.backend in _SHARED_BACKENDS and (item.parent is item.session or all(map(_is_self_contained, both)))
+
+
+def _is_self_contained(kernel: Kernel) -> bool:
+    is_small = max(map(kernel.op.elements, kernel.served)) <= _MOST_MOVED_ELEMENTS
+    return kernel.has_source and not kernel.calls_host_code and kernel.setup is None and is_small
