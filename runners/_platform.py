@@ -16,6 +16,7 @@ from typing import IO
 
 #: The exit status of each child that had to be reaped to learn it.
 _REAPED: dict[int, int] = {}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def why_no_libraries() -> str | None:
@@ -55,6 +56,14 @@ def available_bytes() -> int:
     if (limit := _text("/sys/fs/cgroup/memory.max").strip()).isdecimal():
         limits.append(int(limit))
     return min(limits)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse NumPy's temporaries. It would unmap each, and the page faults cost more than the arithmetic."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
 
 
 def oom_kills() -> int:

@@ -11,6 +11,7 @@ import numpy as np
 from kernelgate._inputs.input_sets import InputSet
 from kernelgate.references._formats import Array
 from kernelgate.references._protocol import Operand, Reference, Shape
+from kernelgate.runners._api.rows import take_along
 from kernelgate.runners._memory.gathered import GatheredInput, Input, as_array
 
 
@@ -64,14 +65,14 @@ class Case:
         return found
 
     def _gathered(self, name: str, unique: Array) -> Input:
-        """Gather one array of the input set. Repeating along its first axis is left to the device."""
-        operand, indices = self.input_set.op.inputs[name], dict(self.indices)
+        """Gather one array of the input set. Where that repeats entries, it is left to the device."""
         unique = self._pointing_into_full_table(name, unique)
-        first = next(iter(operand.dims), "")
-        if first in indices and len(indices[first]) > len(unique):
-            along_first = indices.pop(first)
-            return GatheredInput(gather(operand, unique, indices), along_first)
-        return gather(operand, unique, indices)
+        indices = _by_axis(self.input_set.op.inputs[name], self.indices)
+        repeated = {axis: indices.pop(axis) for axis in list(indices) if len(indices[axis]) > unique.shape[axis]}
+        entries = take_along(unique, indices)
+        if not repeated:
+            return entries
+        return GatheredInput(entries, repeated.pop(0) if 0 in repeated else np.arange(len(entries)), repeated)
 
     def _pointing_into_full_table(self, name: str, values: Array) -> Array:
         """Translate an index into the input set's small table to the launch's table. Other inputs stay as they are."""
@@ -85,11 +86,11 @@ class Case:
 
 def gather(operand: Operand, array: Array, indices: Mapping[str, Array]) -> Array:
     """Take `indices` from an operand's array, along each of those dimensions that the operand has."""
-    # Shrinking axes first, and then inner ones, keeps the intermediates small and the last copy contiguous.
-    axes = [axis for axis, dim in enumerate(operand.dims) if dim in indices]
-    for axis in sorted(axes, key=lambda axis: (len(indices[operand.dims[axis]]) > array.shape[axis], -axis)):
-        array = array.take(indices[operand.dims[axis]], axis)
-    return array
+    return take_along(array, _by_axis(operand, indices))
+
+
+def _by_axis(operand: Operand, indices: Mapping[str, Array]) -> dict[int, Array]:
+    return {axis: indices[dim] for axis, dim in enumerate(operand.dims) if dim in indices}
 
 
 def cases(input_set: InputSet, shape: Shape, rng: np.random.Generator, *, from_start: bool) -> Iterator[Case]:

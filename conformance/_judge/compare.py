@@ -100,8 +100,7 @@ class Distinct(NamedTuple):
         kept = {}
         for dim in case.gathered_dims(output):
             if len(case.indices[dim]) > case.input_set.shape[dim]:
-                kept[dim], left = stored.distinct(output.dims.index(dim), case.indices[dim])
-                stored = Stored(left)
+                kept[dim], stored = stored.distinct(output.dims.index(dim), case.indices[dim])
         return cls(case, output, kept, stored.array)
 
     @property

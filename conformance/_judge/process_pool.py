@@ -12,6 +12,8 @@ from multiprocessing import resource_tracker
 from multiprocessing.context import SpawnContext, SpawnProcess
 from types import ModuleType
 
+from kernelgate.runners._platform import keep_freed_memory
+
 
 def start_pool(size: int) -> ProcessPoolExecutor:
     """Return a pool of up to `size` processes of low priority, which end when this process does."""
@@ -42,6 +44,7 @@ class _Context(SpawnContext):
 def _prepare_child() -> None:
     # A CPU device's threads, which a launch waits for, come first.
     os.nice(10)
+    keep_freed_memory()
     # Ctrl-C is for the parent, whose exit would wait for ever for the rest of a result that was half sent.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     # The parent's output is shown as a kernel's own.

@@ -19,6 +19,7 @@ from kernelgate.runners._memory.guarded import GuardedBuffer, Poison, as_bytes, 
 _PITCH_BYTES = 128
 #: A layout that no declaration names: dense, and ending where an aligned block does, wherever that makes it start.
 FLUSH = "flush"
+_NO_BYTES = np.empty(0, np.uint8)
 
 
 @dataclass(frozen=True)
@@ -135,9 +136,11 @@ class Buffers:
             rows.prove_comparison()
             self._is_proven = True
         if rows is not None and data is not None and data.shape == layout.shape:
-            if not isinstance(data, GatheredInput) or rows.count != len(data.indices):
-                data = GatheredInput(as_array(data), np.arange(rows.count))
-            source = rows.holding(as_bytes(data.unique_rows).reshape(-1, rows.row_bytes))
+            if not isinstance(data, GatheredInput):
+                data = GatheredInput(data, np.arange(rows.count))
+            elif rows.count != len(data.indices):
+                data = GatheredInput(data.entries[None], np.zeros(1, np.intp), data.one_axis_later())
+            source = rows.gathering(data.entries, data.inner)
             buffer.prepare(poison, layout.nbytes)
             rows.fill(source, data.indices)
             return Placed(name, buffer, layout, rows, (source, data.indices))
@@ -146,9 +149,7 @@ class Buffers:
             given = poison.pattern(self.slot(name), layout.nbytes)
             if data is not None:
                 layout.view(given)[...] = as_array(data)
-        buffer.prepare(poison, 0 if given is None else given.size)
-        if given is not None and given.size:
-            buffer.block.write(0, given)
+        buffer.load(poison, _NO_BYTES if given is None else given)
         return Placed(name, buffer, layout, rows, given)
 
     def _buffer(self, name: str, layout: Layout, placement: Placement, alignment: int) -> GuardedBuffer:

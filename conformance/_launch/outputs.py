@@ -1,13 +1,13 @@
 """An output as a launch left it. A large one stays on its device until someone needs all of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from kernelgate.references._formats import Array, bits_of
-from kernelgate.runners._api.rows import Rows
+from kernelgate.runners._api.rows import LEAST_BYTES, Rows
 from kernelgate.runners._memory.guarded import as_bytes, first_difference
 
 _CHUNK_ELEMENTS = 1 << 16
@@ -27,7 +27,7 @@ class Stored:
     def has_bytes_of(self, other: "Stored") -> bool:
         return first_difference(as_bytes(self.array), as_bytes(other.array)) is None
 
-    def distinct(self, axis: int, indices: Array) -> tuple[Array, Array]:
+    def distinct(self, axis: int, indices: Array) -> tuple[Array, "Stored"]:
         """Find the positions along an axis that do not repeat an earlier one with the same input row.
 
         `indices` gives each position's input row. Return those positions, and what they hold.
@@ -40,41 +40,63 @@ class Stored:
             return np.concatenate([chunk.reshape(len(chunk), -1).any(axis=1) for chunk in chunks])
 
         positions = _distinct_positions(indices, unlike)
-        return positions, self.array if len(positions) == len(indices) else self.array.take(positions, axis)
+        return positions, self if len(positions) == len(indices) else Stored(self.array.take(positions, axis))
 
 
 class StoredRows(Stored):
-    """An output on its device. `rows` are those of its first axis, or else one for all of it."""
+    """An output on its device. `rows` are those of the first axis that it has there, or else one for all of it.
 
-    def __init__(self, rows: Rows, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    `order` lists the output's axes as they lie there.
+    """
+
+    def __init__(self, rows: Rows, shape: tuple[int, ...], dtype: np.dtype[Any], order: Sequence[int] = ()) -> None:
         self._rows = rows
         self._dtype = dtype
+        self._order = list(order or range(len(shape)))
         self.shape = shape
 
     @cached_property
     def array(self) -> Array:  # type: ignore[override]
-        return self._rows.read().view(self._dtype).reshape(self.shape)
+        array = self._rows.read().view(self._dtype).reshape(self._shape_there)
+        return array if self._order == sorted(self._order) else array.transpose(np.argsort(self._order)).copy()
 
     def kept(self) -> Stored:
         try:
-            return StoredRows(self._rows.taken(np.arange(self._rows.count)), self.shape, self._dtype)
+            return StoredRows(self._rows.taken(np.arange(self._rows.count)), self.shape, self._dtype, self._order)
         except MemoryError:
             return super().kept()
 
     def has_bytes_of(self, other: Stored) -> bool:
-        if isinstance(other, StoredRows) and type(other._rows) is type(self._rows):
+        if isinstance(other, StoredRows) and type(other._rows) is type(self._rows) and other._order == self._order:
             return not self._rows.unlike(other._rows, np.arange(self._rows.count)).any()
         return super().has_bytes_of(other)
 
-    def distinct(self, axis: int, indices: Array) -> tuple[Array, Array]:
-        rows = self._rows
-        if axis != 0 or rows.count != len(indices):
+    def distinct(self, axis: int, indices: Array) -> tuple[Array, Stored]:
+        rows, order = self._rows_along(axis), [axis, *(other for other in self._order if other != axis)]
+        if rows is None:
             return super().distinct(axis, indices)
         positions = _distinct_positions(indices, lambda firsts: rows.unlike(rows, firsts))
         # A copy of most of them would cost more than judging some twice.
         if 2 * len(positions) > len(indices):
-            return np.arange(len(indices)), self.array
-        return positions, rows.taken(positions).read().view(self._dtype).reshape(-1, *self.shape[1:])
+            return np.arange(len(indices)), self
+        shape = (*self.shape[:axis], len(positions), *self.shape[axis + 1 :])
+        return positions, StoredRows(rows.taken(positions), shape, self._dtype, order)
+
+    @property
+    def _shape_there(self) -> tuple[int, ...]:
+        return tuple(self.shape[axis] for axis in self._order)
+
+    def _rows_along(self, axis: int) -> Rows | None:
+        """Return it as one row for each index of an axis, if its device should."""
+        rows = self._rows
+        if self._order[0] == axis and rows.count == self.shape[axis]:
+            return rows
+        if rows.count * rows.row_bytes < LEAST_BYTES:
+            return None
+        try:
+            return rows.crosswise(self._shape_there, self._order.index(axis))
+        except MemoryError:
+            return None
 
 
 def _distinct_positions(indices: Array, unlike: Callable[[Array], Array]) -> Array:

@@ -7,12 +7,15 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
+import numpy as np
+
 from kernelgate._declare.kernel import Kernel
 from kernelgate._launch.buffers import Layout, row_count
 from kernelgate._launch.harness import Conditions, Harness, by_output, user_code
 from kernelgate._launch.heartbeat import Heartbeat
 from kernelgate._launch.outputs import Stored, StoredRows
 from kernelgate.receipts._format.digest import sha256_of
+from kernelgate.references._formats import Array
 from kernelgate.references._protocol import Shape
 from kernelgate.runners._api.device import Block, Traced
 from kernelgate.runners._api.host_code import HostActivity, LibraryDevice
@@ -24,6 +27,7 @@ from kernelgate.runners._drivers.torch.native_launches import NativeLaunches, cu
 from kernelgate.runners._drivers.torch.switches import Switches
 from kernelgate.runners._errors import StaleProcessError, UnavailableError
 from kernelgate.runners._images.symbols import name_of
+from kernelgate.runners._memory.gathered import GatheredInput, Input
 
 # What PyTorch's own allocators promise on the CPU.
 _ALIGNMENT = 64
@@ -68,7 +72,7 @@ class TorchHarness(Harness):
         self._recording = launches
         try:
             if self.device.info.backend != "cpu":
-                self.run(self._zeros(shape), shape, Conditions())
+                self.run({name: _repeated(each) for name, each in self._zeros(shape).items()}, shape, Conditions())
         finally:
             self._recording = None
         return launches
@@ -272,3 +276,12 @@ class TorchHarness(Harness):
         if self._recording is not None:
             self._recording.append(traced)
         require_fit(traced, self.device.limits)
+
+
+def _repeated(constant: Array) -> Input:
+    """Describe an array that has one value throughout, so that only that value goes to the device."""
+    # An index takes more room than an element, so that saves nothing on a vector.
+    if constant.ndim < 2 or not constant.size:
+        return constant
+    first, *others = (np.zeros(size, np.intp) for size in constant.shape)
+    return GatheredInput(constant[(slice(1),) * constant.ndim].copy(), first, dict(enumerate(others, 1)))

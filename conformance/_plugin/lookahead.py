@@ -6,7 +6,8 @@ workers take the built-in controls, and the checks of kernels that are safe to r
 
 Nothing that sharing the machine may have caused is final. A check that ends as not run or unproven, as it would if the
 memory ran out, is run again once the others have ended. So is one that an extra worker declines, which it does when the
-project's code is about to write a file or start a program. A failure always stands.
+project's code is about to write a file or start a program. A failure always stands. On a GPU, gate 2 of a
+kernel with host code waits for the extra workers to end.
 """
 
 import itertools
@@ -47,6 +48,14 @@ class _Job:
     def is_control(self) -> bool:
         return isinstance(self.items[0], ControlItem)
 
+    @property
+    def needs_gpu_alone(self) -> bool:
+        """Whether it is gate 2 of host code. While that works, a GPU turns to another process, and loses its poison."""
+        first = self.items[0]
+        assert isinstance(first.kernel, Kernel)
+        has_host_code = first.kernel.calls_host_code or not first.kernel.has_source
+        return first.gate == "gate2" and first.backend == "cuda" and has_host_code and not self.is_control
+
 
 class Lookahead:
     """Runs a row of tests that are all checks and controls. Any other test may need them to be over."""
@@ -61,7 +70,7 @@ class Lookahead:
         #: A result is None if the item must be run alone.
         self._results = {item: Future[Result | None]() for job in self._waiting for item in job.items if executors}
         self._threads = [threading.Thread(target=self._work, args=(each,)) for each in executors]
-        for thread in self._threads:
+        for thread in reversed(self._threads):
             thread.start()
 
     def result_of(self, item: _Item) -> Result | None:
@@ -114,6 +123,8 @@ class Lookahead:
         while job := self._next_job(is_extra=is_extra):
             if is_extra and not executor.warm_up(job.items[0].kernel, job.items[0].request):
                 return None
+            if job.needs_gpu_alone:
+                self._end_extras()
             with self._lock:
                 if job in self._waiting:
                     self._waiting.remove(job)
@@ -125,7 +136,17 @@ class Lookahead:
         with self._lock:
             if is_extra:
                 return next((job for job in self._waiting if job.can_move), None)
-            return min(self._waiting, key=lambda job: (job.can_move, job.is_control), default=None)
+            is_shared = any(thread.is_alive() for thread in self._threads[1:])
+            return min(
+                self._waiting,
+                key=lambda job: (is_shared and job.needs_gpu_alone, job.can_move, job.is_control),
+                default=None,
+            )
+
+    def _end_extras(self) -> None:
+        """Wait for the extra workers, which end when they have nothing to take."""
+        for thread in self._threads[1:]:
+            thread.join()
 
     def _run(self, item: _Item, executor: CheckExecutor) -> Result | None:
         self._running[item] = executor

@@ -29,6 +29,7 @@ from kernelgate.runners._chips.table import Chip
 from kernelgate.runners._compilers.cache import default_folder
 from kernelgate.runners._drivers.torch import process
 from kernelgate.runners._errors import DeviceLostError, KernelFaultError, StaleProcessError, UnavailableError
+from kernelgate.runners._platform import keep_freed_memory
 from kernelgate.runners._registry import LIBRARY, alike_devices, count_gpus, is_built_in, open_device, spare_devices
 from kernelgate.runners._sources.sources import Source
 
@@ -51,6 +52,7 @@ class Checker:
     """Opens devices, builds harnesses, and hands each request to its gate."""
 
     def __init__(self, settings: Settings, heartbeat: Heartbeat, *, is_worker: bool = False) -> None:
+        keep_freed_memory()
         self._settings = settings
         self._is_worker = is_worker
         #: The tools that have watched launches in this process. CUPTI takes only one subscriber.

@@ -18,9 +18,6 @@ _MOST_TORCH_THREADS = 4
 # Each thread's local memory is poisoned by a launch of its own.
 _MOST_POCL_THREADS = 16
 TUNING = {
-    # glibc would map and unmap each of NumPy's temporaries, and the page faults cost more than the arithmetic.
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
     # The reference's matrices are small, and idle BLAS threads spin on the cores that a CPU device needs.
     "OPENBLAS_NUM_THREADS": "1",
 }

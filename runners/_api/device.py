@@ -163,6 +163,8 @@ class Block(ABC):
     after: int
     #: The address of offset 0, on a device whose memory has addresses.
     address: int | None = None
+    #: Whether a call costs so much that a small block is best written in one, from the start of its first guard.
+    has_slow_calls = False
 
     @abstractmethod
     def write(self, offset: int, data: Array) -> None:

@@ -2,6 +2,7 @@
 
 import ctypes
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Self
 
 import numpy as np
@@ -12,9 +13,26 @@ from kernelgate.references._formats import Array
 LEAST_BYTES = 1 << 21
 LEAST_ROW_BYTES = 1 << 10
 _SELF_TEST_ROW_BYTES = 20_001
+# To copy so few takes less time than a call through ctypes.
+_COPIED_BYTES = 1 << 15
 
 _memcmp = ctypes.CDLL(None).memcmp
 _memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
+
+
+def have_same_bytes(a: Array, b: Array) -> bool:
+    """Tell whether two contiguous arrays hold the same bytes."""
+    if a.nbytes <= _COPIED_BYTES:
+        return a.tobytes() == b.tobytes()
+    return a.nbytes == b.nbytes and not _memcmp(a.ctypes.data, b.ctypes.data, a.nbytes)
+
+
+def take_along(array: Array, indices: Mapping[int, Array]) -> Array:
+    """Take some indices along each of several axes."""
+    # Shrinking axes first, and then inner ones, keeps the intermediates small and the last copy contiguous.
+    for axis in sorted(indices, key=lambda axis: (len(indices[axis]) > array.shape[axis], -axis)):
+        array = array.take(indices[axis], axis)
+    return array
 
 
 class Rows(ABC):
@@ -45,6 +63,18 @@ class Rows(ABC):
     @abstractmethod
     def unlike(self, other: Self, index: Array) -> Array:
         """Return, for each row `i`, whether it differs in any byte from row `index[i]` of `other`."""
+
+    def gathering(self, entries: Array, inner: Mapping[int, Array]) -> Self:
+        """Return new rows as long as these, holding an array of which `inner` is taken along some axes."""
+        whole = np.ascontiguousarray(take_along(entries, inner))
+        return self.holding(whole.reshape(-1).view(np.uint8).reshape(-1, self.row_bytes))
+
+    def crosswise(self, shape: tuple[int, ...], axis: int) -> Self | None:
+        """Take these as an array of some shape, and return a copy with another axis first, which gives the rows.
+
+        Return None if the host would do that as quickly.
+        """
+        return None
 
     def prove_comparison(self) -> None:
         """Raise unless copying and comparing detect one flipped bit. Verdicts on large operands depend on that."""

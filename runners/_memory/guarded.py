@@ -9,9 +9,11 @@ import numpy as np
 
 from kernelgate.references._formats import Array
 from kernelgate.runners._api.device import MOST_GUARD_BYTES, Block
+from kernelgate.runners._api.rows import have_same_bytes
 
 _CHUNK_BYTES = 1 << 18
 _SMALL_BYTES = 1 << 18
+_STAGED_BYTES = 1 << 16
 # Few enough that the variants of a word differ only in its lowest four bits.
 _VARIANTS = 14
 
@@ -56,10 +58,22 @@ class GuardedBuffer:
         self._host_copy: Array | None = None
         self._reading: Callable[[], Array] | None = None
 
+    def load(self, poison: Poison, data: Array) -> None:
+        """Write some bytes from the start, and poison the rest and both guards."""
+        block = self.block
+        if not block.has_slow_calls or block.nbytes > _STAGED_BYTES:
+            self.prepare(poison, data.size)
+            if data.size:
+                block.write(0, data)
+            return
+        self._begin(poison)
+        whole = poison.pattern(self._slot, block.before + block.nbytes + block.after)
+        whole[block.before : block.before + data.size] = data
+        block.write(-block.before, whole)
+
     def prepare(self, poison: Poison, filled: int) -> None:
         """Poison both guards, and the buffer past the `filled` bytes that the caller writes next."""
-        self.poison_word = poison.word_for(self._slot)
-        self._host_copy = self._reading = None
+        self._begin(poison)
         start, end = -self.block.before, self.block.nbytes + self.block.after
         if filled > _SMALL_BYTES:
             self._poison(start, 0)
@@ -83,6 +97,10 @@ class GuardedBuffer:
             return f"{after} bytes past its end" if after else "just past its end"
         before = self._first_written(-block.before, block.before)
         return None if before is None else f"{block.before - before} bytes before its start"
+
+    def _begin(self, poison: Poison) -> None:
+        self.poison_word = poison.word_for(self._slot)
+        self._host_copy = self._reading = None
 
     def _read(self, offset: int, nbytes: int) -> Array:
         """Return bytes of the block. Each copy from a GPU is costly, so a small block is copied once, in full."""
@@ -130,9 +148,10 @@ def as_bytes(array: Array) -> Array:
 
 def first_difference(a: Array, b: Array) -> int | None:
     """Return the first index at which two contiguous byte arrays of one size differ, or None."""
+    if have_same_bytes(a, b):
+        return None
     for start in range(0, a.size, _CHUNK_BYTES):
         ours, theirs = a[start : start + _CHUNK_BYTES], b[start : start + _CHUNK_BYTES]
-        # `startswith` compares with a buffer in one memcmp, without copying it.
-        if not ours.tobytes().startswith(theirs.data):
+        if not have_same_bytes(ours, theirs):
             return start + int(np.argmax(ours != theirs))
     return None

@@ -86,11 +86,8 @@ class _Rows:
         """Keep the outputs of the rows that are new, and compare all with those that were kept."""
         kernel = self._context.kernel
         axis = kernel.op.outputs[name].dims.index(self._dim)
-        if len(rows) > self._count:
-            indices, array = stored.distinct(axis, rows)
-        else:
-            indices, array = np.arange(len(rows)), stored.array
-        outputs, rows = np.moveaxis(array, axis, 0), rows[indices]
+        indices, stored = stored.distinct(axis, rows) if len(rows) > self._count else (np.arange(len(rows)), stored)
+        outputs, rows = np.moveaxis(stored.array, axis, 0), rows[indices]
         if name not in self._first_outputs:
             self._first_outputs[name] = np.zeros((self._count, *outputs.shape[1:]), outputs.dtype)
         first, new = self._first_outputs[name], is_new[rows]

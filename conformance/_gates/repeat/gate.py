@@ -82,7 +82,7 @@ def run(context: CheckContext) -> GateResult:
         check_returned_outputs(context, all_shapes(kernel))
 
     invariance = check_batch_invariance(context) if kernel.batch_invariant and not context.finished else ""
-    streams = check_streams(context) if context.harness.stream_modes and not context.finished else ""
+    streams = check_streams(context) if _tries_streams(context) else ""
     races = repeats.schedules.result() if repeats.schedules else check_races(context)
     beside = "unmapped pages" if context.harness.device.info.has_unmapped_pages else "guard zones"
     # A kernel that never ran may not even build.
@@ -101,6 +101,13 @@ def run(context: CheckContext) -> GateResult:
     outcome = Outcome.UNPROVEN if gaps or races.is_unproven else Outcome.PASS
     result = context.report(outcome, notes, shapes=len(repeats.shapes), launches=repeats.launches, **races.figures)
     return replace(result, undecided=races.undecided)
+
+
+def _tries_streams(context: CheckContext) -> bool:
+    """Tell whether to go on to the streams. They take long, so the baseline of other built-in controls is spared."""
+    modes, faults = context.harness.stream_modes, context.kernel.controls
+    is_spared = context.is_builtin_control and faults and not any(fault.reason in modes for fault in faults)
+    return bool(modes) and not is_spared and not context.finished
 
 
 def _poison_gaps(harness: Harness) -> list[str]:

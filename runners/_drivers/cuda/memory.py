@@ -87,6 +87,7 @@ def _unmap(reserved: int, page: int, capacity: int) -> None:
 
 class CudaBlock(Block):
     address: int
+    has_slow_calls = True
 
     def __init__(
         self, nbytes: int, placement: Placement, alignment: int, recycled: Block | None, device_index: int

@@ -1,7 +1,8 @@
 """Guarded blocks, and rows of bytes, in the memory of PyTorch's GPUs."""
 
 import contextlib
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
@@ -29,11 +30,13 @@ def allocating() -> Iterator[None]:
 
 def signed(word: int) -> int:
     """Return the int16 that has the bits of an unsigned 16-bit word."""
-    return int(np.uint16(word).view(np.int16))
+    return word - (word >> 15 << 16)
 
 
 class TensorBlock(Block):
     """A block that lies, with its guards, in one tensor of bytes."""
+
+    has_slow_calls = True
 
     def __init__(self, nbytes: int, device: torch.device) -> None:
         self.nbytes = nbytes
@@ -71,6 +74,18 @@ class TensorRows(Rows):
     def holding(self, matrix: Array) -> "TensorRows":
         with allocating():
             return TensorRows(_on_host(matrix).to(self._bytes.device))
+
+    def gathering(self, entries: Array, inner: Mapping[int, Array]) -> "TensorRows":
+        with allocating():
+            tensor = _on_host(entries.view(f"i{entries.itemsize}")).to(self._bytes.device)
+            for axis in sorted(inner, reverse=True):
+                tensor = tensor.index_select(axis, self._index(inner[axis]))
+        return TensorRows(tensor.reshape(-1).view(torch.uint8).view(-1, self.row_bytes))
+
+    def crosswise(self, shape: tuple[int, ...], axis: int) -> "TensorRows":
+        elements = self._bytes.view(-1).view(_WORDS[self._bytes.numel() // math.prod(shape)]).view(shape)
+        with allocating():
+            return TensorRows(elements.movedim(axis, 0).contiguous().view(shape[axis], -1))
 
     def taken(self, index: Array) -> "TensorRows":
         with allocating():

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import enum
 import functools
+import operator
 import os
 import re
 import sys
@@ -213,10 +214,15 @@ def _find_switches() -> dict[str, _Switch]:
 
 
 _SWITCHES = _find_switches()
+_GETTERS = {name: switch.get for name, switch in _SWITCHES.items()} | {_INFERENCE: torch.is_inference_mode_enabled}
 
 
 def _read() -> Values:
-    return {name: switch.read() for name, switch in _SWITCHES.items()} | {_INFERENCE: torch.is_inference_mode_enabled()}
+    try:
+        # This runs twice at each launch.
+        return dict(zip(_GETTERS, map(operator.call, _GETTERS.values()), strict=True))
+    except RuntimeError:
+        return {name: each.read() for name, each in _SWITCHES.items()} | {_INFERENCE: _GETTERS[_INFERENCE]()}
 
 
 def _write(wanted: Values) -> None:
