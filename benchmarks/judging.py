@@ -23,6 +23,7 @@ from kernelgate._launch.heartbeat import Heartbeat
 from kernelgate._launch.torch_harness import TorchHarness
 from kernelgate._run.worker_process import TUNING
 from kernelgate.references._protocol import STRICT, offloading, on_gpu
+from kernelgate.runners._platform import keep_freed_memory
 from kernelgate.runners._registry import open_device
 
 if TUNING.keys() - os.environ.keys():
@@ -77,6 +78,7 @@ def seconds(function, *given):
     return statistics.median(taken)
 
 
+keep_freed_memory()
 device = open_device("torch", arguments.backend)
 print(f"On {device.info.name}, in milliseconds:\n")
 print("| Op | Shape | Reference | Comparing | The peer | Both, of the peer's |\n" + "|---" * 6 + "|")

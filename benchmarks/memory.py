@@ -21,7 +21,7 @@ from kernelgate._cli.check import add_problem_arguments, job_for
 from kernelgate._judge.request import Request, Settings
 from kernelgate._launch.heartbeat import Heartbeat
 from kernelgate._problems.job import Scaled
-from kernelgate._problems.problem import Problem, declare_against_itself, load_problem
+from kernelgate._problems.problem import Problem, load_problem
 from kernelgate._run.checker import Checker
 from kernelgate._run.worker_process import TUNING
 
@@ -41,7 +41,7 @@ def idle():
 def measure(path, batch, arguments):
     checker = Checker(Settings(arguments.seed), Heartbeat())
     scaled_down = job_for(path, arguments)
-    checker.check(tiny := declare_against_itself(scaled_down), Request("gate3", *tiny.backends))
+    checker.check(tiny := Problem(scaled_down).declare_against_itself(), Request("gate3", *tiny.backends))
     written = load_problem(path, {}).batch_size
     problem = Problem(sized := replace(scaled_down, scaled={"batch_size": Scaled(written, batch)}))
     inputs, before = problem.draw_inputs(), idle()
@@ -49,7 +49,7 @@ def measure(path, batch, arguments):
     peaks = {"model": (resident("VmHWM") - before, "")}
     del problem, inputs
     before, started = idle(), time.process_time()
-    kernel = declare_against_itself(sized)
+    kernel = Problem(sized).declare_against_itself()
     peaks["declaring"] = resident("VmHWM") - before, f" in {time.process_time() - started:.0f} s"
     for gate in arguments.gates:
         idle()

@@ -29,7 +29,7 @@ from kernelgate.references._torch.values import UntraceableError
 # Those of `kg.kernel` that are handed on as they are.
 _KERNEL_OPTIONS = ("known", "takes", "batch_invariant", "covers", "variants", "chips")
 _OWN_OPTIONS = ("name", "dims", "domain", "overwritten", "accum")
-_BACKENDS = {"cpu": "cpu", "cuda": "hip" if torch.version.hip else "cuda", "xpu": "xpu", "mps": "metal"}
+BACKEND_OF_DEVICE = {"cpu": "cpu", "cuda": "hip" if torch.version.hip else "cuda", "xpu": "xpu", "mps": "metal"}
 
 
 @collector_paused()
@@ -86,8 +86,8 @@ def _backend(tensors: Tensors) -> str:
     """Return the backend of the example's device. A number on the CPU may stand beside tensors on another."""
     kinds = {tensor.device.type for tensor in tensors.values()}
     kind = next(iter(kinds - {"cpu"}), "cpu")
-    require_known("device", [kind], _BACKENDS)
-    return _BACKENDS[kind]
+    require_known("device", [kind], BACKEND_OF_DEVICE)
+    return BACKEND_OF_DEVICE[kind]
 
 
 def _op(

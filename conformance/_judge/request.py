@@ -129,6 +129,8 @@ class Request:
     spare: int | None = None
     targets: Targets = field(default_factory=Targets)
     mutation: Mutation | None = None
+    #: For a solution, the reference's digest, as it was traced where the solution is never imported.
+    digest: str = ""
 
     @property
     def label(self) -> str:

@@ -39,5 +39,3 @@ class SolutionSettings(Settings):
 
     job: Job
     solution: Path
-    #: The reference's digest, as the command traced it without importing the solution.
-    digest: str

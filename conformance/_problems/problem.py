@@ -72,20 +72,18 @@ class Problem:
             options = {**self._job.options, "name": SOLUTION_NAME}
             return declare(site, solution, self.reference, self._inputs, options, _MOST_EXAMPLE_ELEMENTS)
 
+    def declare_against_itself(self) -> Kernel:
+        """Declare a second `Model` as the solution. Raise `InputError` if the problem cannot be a reference."""
+        with files.running_problem(self._job.problem):
+            try:
+                return self.declare(self.instance(type(self.reference)))
+            except DeclarationError as error:
+                raise InputError(f"{self._job.problem.name}: {reason_of(error)}") from None
+
     def _reseed(self) -> None:
         random.seed(self._job.seed)
         np.random.seed(self._job.seed % 2**32)
         torch.manual_seed(self._job.seed)
-
-
-def declare_against_itself(job: Job) -> Kernel:
-    """Declare a second `Model` as the solution. Raise `InputError` if the problem cannot be a reference."""
-    with files.running_problem(job.problem):
-        problem = Problem(job)
-        try:
-            return problem.declare(problem.instance(type(problem.reference)))
-        except DeclarationError as error:
-            raise InputError(f"{job.problem.name}: {reason_of(error)}") from None
 
 
 def reason_of(error: DeclarationError) -> str:

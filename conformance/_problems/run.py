@@ -1,16 +1,20 @@
 """Have a worker check a solution, and decide from its answers alone."""
 
+import importlib
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from kernelgate._check.declaration import BACKEND_OF_DEVICE
 from kernelgate._check.report import Report, title_of
+from kernelgate._collector import collector_paused
 from kernelgate._declare.kernel import Kernel
 from kernelgate._gates.gate import Baseline
 from kernelgate._gates.table import GATE_RECORDS
 from kernelgate._judge.request import Request
+from kernelgate._problems import files
 from kernelgate._problems.job import Job, SolutionSettings
-from kernelgate._problems.problem import declare_against_itself
+from kernelgate._problems.problem import Problem
 from kernelgate._project.settings import InputError
 from kernelgate._run.controls import controls_for
 from kernelgate._run.outcomes import resolve_control, resolve_outcome
@@ -19,6 +23,7 @@ from kernelgate._run.worker import Worker
 from kernelgate.receipts._format.outcomes import ACCEPTED, ControlOutcome, Outcome, Verdict
 from kernelgate.receipts._progress import Progress
 from kernelgate.runners._api.device import Capability
+from kernelgate.runners._registry import TORCH
 
 # After one of these, each later gate would only spend its time failing in the same way.
 _FINAL_REASONS = {"crash", "timeout", "launcher-error"}
@@ -26,16 +31,22 @@ _FINAL_REASONS = {"crash", "timeout", "launcher-error"}
 
 def check_solution(worker: Worker, job: Job, solution: Path, timeout: float, progress: Progress) -> Report:
     """Run the gates. If they pass, run the controls, which show that a gate can still fail with the solution loaded."""
-    # It stands in for the solution's declaration, which only the worker makes.
-    with progress.step("tracing the reference"):
-        kernel = declare_against_itself(job)
-    worker.settings = SolutionSettings(job.seed, timeout=timeout, job=job, solution=solution, digest=kernel.op.digest)
-    (backend,) = kernel.backends
-    report = Report(kernel)
+    worker.settings = SolutionSettings(job.seed, timeout=timeout, job=job, solution=solution)
+    backend = BACKEND_OF_DEVICE[job.device]
+    # The problem is read before the solution runs. After that, both processes can trace it at once.
+    with progress.step("making the problem's model"), files.running_problem(job.problem), collector_paused():
+        problem = Problem(job)
+        importlib.import_module("torch._dynamo")
     with progress.step(f"opening {backend}"):
-        probe = worker.probe(kernel.runner_name(backend), backend)
+        probe = worker.probe(TORCH.name, backend)
     if probe.unavailable:
         raise InputError(f"cannot use {job.device}: {probe.unavailable}")
+    worker.begin("declare")
+    # It stands in for the solution's declaration, which only the worker makes.
+    with progress.step("tracing the reference"):
+        kernel = problem.declare_against_itself()
+    del problem
+    report = Report(kernel)
     for request in (Request(gate, backend) for gate in GATE_RECORDS):
         reasons = {finding.reason for result in report.checks.values() for finding in result.findings}
         is_over = reasons & _FINAL_REASONS
@@ -58,7 +69,7 @@ def verdict_of(report: Report) -> Verdict:
 
 
 def _check(worker: Worker, kernel: Kernel, request: Request) -> CheckResult:
-    reply = worker.check(kernel, request)
+    reply = worker.check(kernel, replace(request, digest=kernel.op.digest))
     for finding in reply.result.findings:
         finding.summary = finding.summary.replace("--kg-timeout", "--timeout")
     result = resolve_outcome(kernel, request.gate, request.backend, reply.result)

@@ -1,6 +1,7 @@
 """The worker of `kernelgate check`, and the only process that imports the solution."""
 
 import functools
+import gc
 import importlib
 import os
 import resource
@@ -9,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from multiprocessing.connection import Connection
 
+from kernelgate._collector import collector_paused
 from kernelgate._declare.builtin_controls import runner_controls
 from kernelgate._declare.kernel import Kernel
 from kernelgate._judge.check import Finding, GateResult
@@ -36,6 +38,8 @@ class _Server:
 
     def check(self, file: str, name: str, request: Request, siblings: Sequence[object]) -> CheckReply:
         kernel = self._kernel
+        if isinstance(kernel, Kernel) and not request.is_control and kernel.op.digest != request.digest:
+            kernel = Finding("launcher-error", _CHANGED)
         if isinstance(kernel, Finding):
             return CheckReply(GateResult.failure(kernel), must_restart=True)
         if request.is_control:
@@ -47,6 +51,9 @@ class _Server:
                 reply.result = GateResult.failure(Finding("launcher-error", _CHANGED))
         reply.cause = None  # To read the solution's exception, the command would have to import it.
         return reply
+
+    def declare(self) -> None:
+        self._kernel  # noqa: B018
 
     @functools.cached_property
     def _kernel(self) -> Kernel | Finding:
@@ -63,13 +70,13 @@ class _Server:
         except BaseException as error:
             summary, _, log = files.explain(error, path).partition("\n")
             return Finding("launcher-error", summary, log=log)
-        return kernel if kernel.op.digest == self._settings.digest else Finding("launcher-error", _CHANGED)
+        return kernel
 
     def _has_other_reference(self, kernel: Kernel) -> bool:
         """Trace the reference again, since each new shape is traced with whatever the solution has done to PyTorch."""
         assert isinstance(kernel.op, TorchOp)
         try:
-            return replace(kernel.op, traces={}).digest != self._settings.digest
+            return replace(kernel.op, traces={}).digest != kernel.op.digest
         except DeclarationError:
             return True
 
@@ -80,11 +87,14 @@ def main() -> None:
     os.set_inheritable(connection_descriptor, False)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     process.watch_from_import()
-    # Tracing needs this slow import. Doing it now overlaps it with the command's own tracing of the problem.
-    importlib.import_module("torch._dynamo")
+    # Tracing needs this slow import, which the command is making too.
+    with collector_paused():
+        importlib.import_module("torch._dynamo")
+    gc.freeze()
     server = _Server(connection.recv(), Heartbeat(heartbeat_descriptor))
     for method, *arguments in requests_on(connection):
-        connection.send(getattr(server, method)(*arguments))
+        if (answer := getattr(server, method)(*arguments)) is not None:
+            connection.send(answer)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from kernelgate._collector import collector_paused
 from kernelgate._declare.declared import Declared
 from kernelgate._declare.kernel import Kernel
 from kernelgate._judge.check import Finding, GateResult
@@ -151,6 +152,11 @@ class Worker:
         with contextlib.suppress(ConnectionError):
             self._running().send(self.settings, ("import_ahead", module))
 
+    def begin(self, method: str) -> None:
+        """Have the process call a method that needs no answer, and do not wait for that."""
+        with contextlib.suppress(ConnectionError):
+            self._running().send(self.settings, (method,))
+
     def start_successor(self) -> None:
         """Start the next process now, since a check will soon kill this one."""
         if self._successor is None:
@@ -263,7 +269,7 @@ def requests_on(connection: Connection) -> Iterator[tuple[Any, ...]]:
         match connection.recv():
             case ("import_ahead", module):
                 # Whoever needs it imports it again, and gets the error.
-                with contextlib.suppress(Exception):
+                with contextlib.suppress(Exception), collector_paused():
                     importlib.import_module(module)
             case ("use_path", path):
                 sys.path[:], os.environ["PYTHONPATH"] = path, os.pathsep.join(path)

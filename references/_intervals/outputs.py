@@ -28,6 +28,8 @@ from kernelgate.references._intervals.expected import ExactIntegers, Expected
 from kernelgate.references._intervals.interval import Interval, anything, point
 from kernelgate.references._intervals.regrouped import RegroupedEvaluation
 
+Blocks = Callable[[Evaluation[Any]], Iterable[tuple[str, Window]]]
+
 
 def expect(
     op: Op,
@@ -38,7 +40,7 @@ def expect(
     regrouping: Callable[..., RegroupedEvaluation] = RegroupedEvaluation,
     *,
     site: Site = HOST,
-    blocks: Callable[[Evaluation[Any]], Iterable[tuple[str, Window]]] | None = None,
+    blocks: Blocks | None = None,
     out: Mapping[str, Expected] | None = None,
 ) -> dict[str, Expected]:
     """Return the intervals of each output, for some `inputs`. Sums run in the op's accumulator, or the one given.

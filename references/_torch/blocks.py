@@ -8,7 +8,7 @@ import heapq
 import itertools
 import math
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import itemgetter
@@ -24,6 +24,7 @@ from kernelgate.references._torch.values import AXES, with_size
 Held = TypeVar("Held")
 #: Yields each node whose whole value it needs, and is sent that value.
 _Task = Generator[Node, Held, Held]
+_Windows = Iterator[tuple[str, Window]]
 
 _BLOCK_ELEMENTS = 1 << 16
 # A value of up to so many blocks is not worth splitting.
@@ -159,16 +160,31 @@ def plan_for(graph: Graph) -> Plan | None:
     return Plan(graph)
 
 
-def in_blocks(plan: Plan, evaluation: Evaluation[Any]) -> Iterator[tuple[str, Window]]:
+def in_blocks(plan: Plan, evaluation: Evaluation[Any]) -> _Windows:
     """Yield the windows of each output. Meanwhile the evaluation has the output's value there."""
     values = _Values(plan, evaluation)
     for name, group in plan.outputs.items():
-        leaves = {node: values.run(values.taken(node)) for node in group.leaves}
-        begun: dict[tuple[Node, int], Any] = {}
-        for block in group.blocks:
-            window = {AXES[group.axis]: _span(plan.graph, group, block, group.root, group.axis)}
-            evaluation.keep(group.root, window, values.run(values.block(group, block, leaves, begun)))
-            yield name, window
+        yield from _windows(values, name, group.blocks)
+
+
+def one_block(plan: Plan, name: str, index: tuple[int, ...]) -> tuple[Window, Callable[[Evaluation[Any]], _Windows]]:
+    """Return the window of an output that holds an element, and a stand-in for `in_blocks` that gives only that."""
+    graph, group = plan.graph, plan.outputs[name]
+    at = dict(zip(graph.outputs[name].dims, index, strict=True)).get(AXES[group.axis], 0)
+    span = partial(_span, graph, group, node=group.root, axis=group.axis)
+    block = next(each for each in group.blocks if at in span(each))
+    return {AXES[group.axis]: span(block)}, lambda evaluation: _windows(_Values(plan, evaluation), name, [block])
+
+
+def _windows(values: "_Values[Any]", name: str, blocks: list[range]) -> _Windows:
+    plan = values.plan
+    group = plan.outputs[name]
+    leaves = {node: values.run(values.taken(node)) for node in group.leaves}
+    begun: dict[tuple[Node, int], Any] = {}
+    for block in blocks:
+        window = {AXES[group.axis]: _span(plan.graph, group, block, group.root, group.axis)}
+        values.evaluation.keep(group.root, window, values.run(values.block(group, block, leaves, begun)))
+        yield name, window
 
 
 def _span(graph: Graph, group: _Group, block: range, node: Node, axis: int) -> range:
@@ -180,7 +196,7 @@ class _Values(Generic[Held]):
     """The whole values of one evaluation. Each is freed once it has been asked for as often as is planned."""
 
     def __init__(self, plan: Plan, evaluation: Evaluation[Held]) -> None:
-        self._plan, self._graph, self._evaluation = plan, plan.graph, evaluation
+        self.plan, self._graph, self.evaluation = plan, plan.graph, evaluation
         self._arithmetic: Any = evaluation.arithmetic
         self._requests = plan.requests.copy()
         self._whole: dict[Node, Held] = {}
@@ -208,11 +224,11 @@ class _Values(Generic[Held]):
         return (yield node)
 
     def _computed(self, node: Node) -> _Task[Held]:
-        group, args, blocks = self._plan.groups.get(node), {}, []
-        for arg in group.leaves if group else self._plan.needs(node):
+        group, args, blocks = self.plan.groups.get(node), {}, []
+        for arg in group.leaves if group else self.plan.needs(node):
             args[arg] = yield arg
         if group is None:
-            return self._evaluation.step(node, args)
+            return self.evaluation.step(node, args)
         begun: dict[tuple[Node, int], Held] = {}
         for block in group.blocks:
             blocks.append((yield from self.block(group, block, args, begun)))
@@ -243,7 +259,7 @@ class _Values(Generic[Held]):
             if move is not None and move.function is np.reshape:
                 shape = with_size(move.shape, axis, len(span(node, axis)))
                 move = replace(move, arguments=(shape,), shape=shape)
-            values[node] = self._evaluation.step(node, {arg: part_of(arg, beneath) for arg in set(node.args)}, move)
+            values[node] = self.evaluation.step(node, {arg: part_of(arg, beneath) for arg in set(node.args)}, move)
         return part_of(group.root, group.axis)
 
     def _joined(self, node: Node, axis: int, span: range, begun: dict[tuple[Node, int], Held]) -> _Task[Held]:
@@ -252,7 +268,7 @@ class _Values(Generic[Held]):
         for at, part in enumerate(node.args):
             start, stop = stop, stop + self._graph.shapes[part][axis]
             if start < span.stop and stop > span.start:
-                value = begun.pop((node, at)) if start < span.start else (yield part)
+                value = begun.pop((node, at)) if (node, at) in begun else (yield part)
                 if stop > span.stop:
                     begun[node, at] = value
                 pieces.append(self._slice(value, axis, range(max(span.start - start, 0), span.stop - start)))

@@ -13,7 +13,7 @@ import numpy as np
 
 from kernelgate.references._define import accumulator
 from kernelgate.references._errors import DeclarationError
-from kernelgate.references._evaluate.evaluate import HOST, Site
+from kernelgate.references._evaluate.evaluate import HOST, Site, region
 from kernelgate.references._evaluate.float64 import compute
 from kernelgate.references._evaluate.narrowed import Miscounted, Narrowed
 from kernelgate.references._formats import F32, MATRIX_TYPES, Array, Format
@@ -24,7 +24,7 @@ from kernelgate.references._formula.options import OPTION_NAMES
 from kernelgate.references._intervals.expected import Index
 from kernelgate.references._intervals.layers import layers, widths
 from kernelgate.references._intervals.offload import Part, is_offloaded, offloaded
-from kernelgate.references._intervals.outputs import empty, expect
+from kernelgate.references._intervals.outputs import Blocks, empty, expect
 from kernelgate.references._protocol import (
     STEP_WORK,
     ErrorBounds,
@@ -36,7 +36,7 @@ from kernelgate.references._protocol import (
     Shape,
 )
 from kernelgate.references._torch import scans, stacking, structure
-from kernelgate.references._torch.blocks import in_blocks, plan_for
+from kernelgate.references._torch.blocks import in_blocks, one_block, plan_for
 from kernelgate.references._torch.gradients import gradient_name, scaled_late
 from kernelgate.references._torch.graph import Graph
 from kernelgate.references._torch.op import TracedOp
@@ -65,7 +65,14 @@ class TorchOp(TracedOp):
             at = dict(zip(self.outputs[name].dims, index, strict=True))
             inside = self._regions({dim: slice(at[dim], at[dim] + 1) for dim in smallest})
             entry = {each: array[inside[each]] for each, array in values.items()}
-            return Part(inside[name], self._expect_on(HOST, entry, {**shape, **smallest}, bounds, accumulator)[name])
+            graph = self._graph({**shape, **smallest})
+            # The first two need all of an entry.
+            if self.options.output_bits or self._gradient_of_loss or not (plan := plan_for(graph)):
+                return Part(inside[name], self._expect(graph, entry, bounds, accumulator, HOST)[name])
+            window, blocks = one_block(plan, name, tuple(0 if dim in smallest else at[dim] for dim in at))
+            within = region(graph.outputs[name], window)
+            both = (own if own != slice(None) else inner for own, inner in zip(inside[name], within, strict=True))
+            return Part(tuple(both), self._expect(graph, entry, bounds, accumulator, HOST, blocks=blocks)[name][within])
 
         compute = partial(self._expect_on, values=values, shape=shape, bounds=bounds, accumulator=accumulator)
         return offloaded(compute, around)
@@ -197,10 +204,12 @@ class TorchOp(TracedOp):
         accumulator: Format | None,
         site: Site,
         out: Mapping[str, Expected] | None = None,
+        blocks: Blocks | None = None,
     ) -> dict[str, Expected]:
         regrouping = partial(TracedEvaluation, is_scan=self._structure.is_scan)
         # The drifts of a scan's states are whole arrays.
-        plan = None if self._structure.is_scan or site is not HOST else plan_for(graph)
+        if blocks is None and site is HOST and not self._structure.is_scan and (plan := plan_for(graph)):
+            blocks = partial(in_blocks, plan)
         intervals = partial(
             expect,
             graph,
@@ -209,7 +218,7 @@ class TorchOp(TracedOp):
             accumulator=accumulator,
             regrouping=regrouping,
             site=site,
-            blocks=partial(in_blocks, plan) if plan else None,
+            blocks=blocks,
         )
         expected = intervals(values, out=out)
         if bounds.regrouped and (incoming := self._gradient_of_loss):

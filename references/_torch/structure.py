@@ -8,6 +8,7 @@ import numpy as np
 
 from kernelgate.references._errors import DeclarationError
 from kernelgate.references._evaluate.float64 import Float64, compute
+from kernelgate.references._formats import Array
 from kernelgate.references._formula.op import DOT_COST, Operand, Shape
 from kernelgate.references._formula.rules import Integers
 from kernelgate.references._torch import scans
@@ -108,11 +109,9 @@ class Structure:
         }
         chosen = {name: array.take(_SOME_ROWS, axes[name]) if name in axes else array for name, array in values.items()}
         return all(
-            np.allclose(
+            _are_close(
                 compute(graph, values, {}, {}, Float64(), name).take(_SOME_ROWS, output.dims.index(dim)),
                 compute(fewer, chosen, {}, {}, Float64(), name),
-                rtol=1e-9,
-                equal_nan=True,
             )
             for name, output in outputs.items()
         )
@@ -163,6 +162,11 @@ def work(graph: Graph) -> float:
     """Return roughly what one step of evaluating a graph costs, in elements, if it has the usual number of steps."""
     sizes = [math.prod(shape) for node, shape in graph.shapes.items() if node.move is None or node.move.repeats]
     return max(max(sizes), sum(sizes) / _USUAL_STEPS) + graph.multiply_adds({}) * DOT_COST
+
+
+def _are_close(a: Array, b: Array) -> bool:
+    # Most are equal, which is ten times as quick to tell.
+    return np.array_equal(a, b) or np.allclose(a, b, rtol=1e-9, equal_nan=True)
 
 
 def _steps(graph: Graph) -> list[object]:

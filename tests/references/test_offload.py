@@ -12,6 +12,7 @@ from kernelgate.references._arrays.array import OnDevice
 from kernelgate.references._intervals import offload
 from kernelgate.references._intervals.error_bounds import STRICT
 from kernelgate.references._intervals.outputs import expect
+from kernelgate.references._torch import blocks
 
 from support.oracles.arrays import TorchOnCpu
 from support.oracles.op_cases import OPS, draw
@@ -90,6 +91,28 @@ def test_a_traced_reference_has_the_same_bits(array_library, offloads_all, funct
     assert [
         name for name, own in op.expect(values, shape, bounds).items() if own.differs_from(theirs[name]).any()
     ] == []
+
+
+@pytest.mark.parametrize(
+    ("function", "operands"),
+    [(convolution, dict(x="b h n d", w="c h r s")), (lambda x, w: x @ w, dict(x="b n", w="n d"))],
+    ids=["convolution", "product"],
+)
+def test_the_host_repeats_one_block_of_a_large_entry(offloads_all, monkeypatch, function, operands):
+    monkeypatch.setattr(blocks, "_BLOCK_ELEMENTS", 8)
+    shape = dict(b=3, h=2, n=8, d=12, c=4, r=3, s=3)
+    op = ref.from_torch(function, dtype="bf16", **operands)
+    op = op.at([shape := {dim: shape[dim] for dim in op.free_dims}])
+    shape, rng = op.nearest_fit(shape), np.random.default_rng(0)
+    values = {name: each.format.round(rng.normal(size=each.extents(shape))) for name, each in op.inputs.items()}
+    ((name, whole),) = op.expect(values, shape, STRICT).items()
+    with offload.offloading(TorchOnCpu):
+        around = op.expect(values, shape, STRICT)._around
+    for index in map(tuple, rng.integers(whole.low.shape, size=(6, whole.low.ndim)).tolist()):
+        part, inside = around(name, index), np.zeros(whole.low.shape, bool)
+        inside[part.region] = True
+        assert inside[index] and inside.sum() < inside[0].size
+        assert not whole[part.region].differs_from(part.expected).any()
 
 
 def norms(library):

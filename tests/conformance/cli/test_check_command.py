@@ -11,7 +11,7 @@ from kernelgate._judge.request import Request
 from kernelgate._launch.heartbeat import Heartbeat
 from kernelgate._problems import files
 from kernelgate._problems.job import Job, Scaled, SolutionSettings
-from kernelgate._problems.problem import declare_against_itself
+from kernelgate._problems.problem import Problem
 from kernelgate._problems.scaling import scale_down
 from kernelgate._problems.worker import _Server
 
@@ -59,9 +59,9 @@ def write(name, text):
 def findings(solution):
     """Run gate 1 as the worker does."""
     job = Job(Path("problem.py"), seed=1)
-    digest = declare_against_itself(job).op.digest
-    settings = SolutionSettings(1, job=job, solution=write("solution.py", solution), digest=digest)
-    reply = _Server(settings, Heartbeat()).check("", "ModelNew", Request("gate1", "cpu"), ())
+    digest = Problem(job).declare_against_itself().op.digest
+    settings = SolutionSettings(1, job=job, solution=write("solution.py", solution))
+    reply = _Server(settings, Heartbeat()).check("", "ModelNew", Request("gate1", "cpu", digest=digest), ())
     return " ".join(finding.summary for finding in reply.result.findings)
 
 

@@ -51,7 +51,7 @@ def test_the_successor_takes_over_after_a_death_and_ends_with_the_run(worker):
     worker.start()
     worker.start_successor()
     successor = worker._successor.child.pid
-    worker.kill()
+    worker._process.kill()
     worker._process.child.wait()
     assert worker._ask("echo")[0] == successor
     worker.start_successor()

@@ -13,6 +13,7 @@ from kernelgate._gates.sweep import Sweep
 from kernelgate._inputs import pattern_sets
 from kernelgate._judge.check import CheckContext
 from kernelgate._judge.schedule import one_case
+from kernelgate._launch.buffers import Buffers, Layout
 from kernelgate._launch.harness import Conditions
 from kernelgate._launch.heartbeat import Heartbeat
 from kernelgate._launch.image_harness import ImageHarness
@@ -20,6 +21,7 @@ from kernelgate._launch.outputs import StoredRows
 from kernelgate._launch.torch_harness import TorchHarness
 from kernelgate.runners._api.device import Placement
 from kernelgate.runners._api.rows import HostRows
+from kernelgate.runners._memory.gathered import GatheredInput
 from kernelgate.runners._memory.guarded import HUGE, GuardedBuffer
 from kernelgate.runners._registry import open_device
 
@@ -112,6 +114,35 @@ def test_rows_are_copied_and_compared_as_numpy_would(device, count, row_bytes, d
     block.write(row * row_bytes + byte, unique_rows[index[row], byte : byte + 1] ^ 0x80)
     assert np.flatnonzero(rows.unlike(source, index)).tolist() == [row]
     assert np.array_equal(source.taken(index).read(), unique_rows[index])
+
+
+@pytest.mark.parametrize("first", [2, 2000], ids=["long rows", "one row"])
+def test_an_operand_repeats_along_several_axes_and_one_odd_element_is_kept(device, first):
+    rng = np.random.default_rng(first)
+    entries = rng.random((2, 3, 4), np.float32)
+    indices = [rng.integers(unique, size=size) for unique, size in ((2, first), (3, 6), (4, 90_000 // first))]
+    whole = entries[np.ix_(*indices)]
+    whole[-1, -1, -1] = 7
+    layout = Layout.of(whole.shape, whole.dtype)
+    given = GatheredInput(entries, indices[0], dict(enumerate(indices[1:], 1)))
+    placed = Buffers(device).place("x", layout, given, HUGE, Placement.GUARDED, 128)
+    placed.check(writable=False)
+    placed.buffer.block.write(whole.nbytes - 4, np.float32([7]).view(np.uint8))
+    stored, kept = placed.stored(layout), {}
+    for axis in (2, 0, 1):
+        kept[axis], stored = stored.distinct(axis, indices[axis])
+    assert [int(kept[axis][-1]) for axis in range(3)] == [size - 1 for size in whole.shape]
+    assert stored.array.size < 200
+    assert np.array_equal(stored.array, whole[np.ix_(kept[0], kept[1], kept[2])])
+
+
+@pytest.mark.parametrize(("nbytes", "filled"), [(0, 0), (7, 3), (4096, 4096), (70_001, 70_000)])
+def test_a_buffer_is_loaded_with_poison_all_around_its_data(device, nbytes, filled):
+    buffer = GuardedBuffer(device.allocate(nbytes, Placement.GUARDED, 128, None), 3)
+    data, wanted = np.arange(filled).astype(np.uint8), HUGE.pattern(3, nbytes)
+    wanted[:filled] = data
+    buffer.load(HUGE, data)
+    assert (buffer.guard_overwrite(), buffer.contents().tobytes()) == (None, wanted.tobytes())
 
 
 def test_a_right_output_is_judged_without_coming_to_the_host(project, device):
