@@ -264,8 +264,8 @@ class Sweep:
                 self._confirmed_ways.update((each.output, each.reason) for each in wrong)
                 return scores
             for each, redo in doubted:
-                position = zip(case.input_set.op.outputs[each.output].dims, each.index, strict=True)
-                redo(tuple(int(case.indices[dim][at]) if dim in case.indices else at for dim, at in position))
+                position = dict(zip(case.input_set.op.outputs[each.output].dims, each.index, strict=True))
+                redo(tuple(case.in_input_set(position).values()))
                 redone.add((each.output, each.index))
             scores = self._judge(case, result)
 

@@ -32,7 +32,7 @@ from kernelgate.receipts._render.status_lines import Display
 from kernelgate.runners._platform import available_bytes
 
 _EXECUTOR = pytest.StashKey["CheckExecutor"]()
-_MOST_WORKERS = 12
+_MOST_WORKERS = 8
 # They would have only the controls to share.
 _MOST_EXTRAS_WITH_TORCH = 4
 _BYTES_PER_WORKER = 3 << 30

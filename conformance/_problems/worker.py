@@ -3,12 +3,9 @@
 import functools
 import gc
 import importlib
-import os
-import resource
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from multiprocessing.connection import Connection
 
 from kernelgate._collector import collector_paused
 from kernelgate._declare.builtin_controls import runner_controls
@@ -20,7 +17,7 @@ from kernelgate._problems import files
 from kernelgate._problems.job import SolutionSettings
 from kernelgate._problems.problem import SOLUTION_NAME, Problem, reason_of
 from kernelgate._run.checker import Checker
-from kernelgate._run.worker import requests_on
+from kernelgate._run.worker import attach, requests_on
 from kernelgate.references._errors import DeclarationError
 from kernelgate.references._torch.reference import TorchOp
 from kernelgate.runners._drivers.torch import process
@@ -82,16 +79,13 @@ class _Server:
 
 
 def main() -> None:
-    connection_descriptor, heartbeat_descriptor = map(int, sys.argv[1:])
-    connection = Connection(connection_descriptor)
-    os.set_inheritable(connection_descriptor, False)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    connection, heartbeat = attach()
     process.watch_from_import()
     # Tracing needs this slow import, which the command is making too.
     with collector_paused():
         importlib.import_module("torch._dynamo")
     gc.freeze()
-    server = _Server(connection.recv(), Heartbeat(heartbeat_descriptor))
+    server = _Server(connection.recv(), heartbeat)
     for method, *arguments in requests_on(connection):
         if (answer := getattr(server, method)(*arguments)) is not None:
             connection.send(answer)

@@ -4,6 +4,7 @@ A loop over a folder or a table of shapes decides which kernels there are, as mu
 """
 
 import contextlib
+import functools
 import os
 import sys
 import sysconfig
@@ -145,10 +146,16 @@ class Reads:
                 return None
             name = frame.f_code.co_filename
             counts = package != "kernelgate" and (not self._is_foreign or frame.f_code.co_name == "<module>")
-            if counts and os.path.isabs(name) and belongs(file := Path(name).resolve(), self.top):
+            if counts and (file := _own_file(name, self.top)):
                 return file
             frame = frame.f_back
         return None
+
+
+@functools.cache
+def _own_file(name: str, top: Path) -> Path | None:
+    """Return the real path of a frame's file, if it is the project's. An import of PyTorch asks thousands of times."""
+    return file if os.path.isabs(name) and belongs(file := Path(name).resolve(), top) else None
 
 
 def before_side_effects(stop: Callable[[], object]) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import math
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -261,6 +262,15 @@ class Worker:
 
     def _take_output(self) -> str:
         return self._process.log.text(forget=True) if self._process else ""
+
+
+def attach() -> tuple[Connection, Heartbeat]:
+    """In the worker, take up what `WorkerProcess` has handed down."""
+    connection, heartbeat = map(int, sys.argv[1:])
+    os.set_inheritable(connection, False)
+    # Crashes are routine here, and each would leave a core file as large as the buffers.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    return Connection(connection), Heartbeat(heartbeat)
 
 
 def requests_on(connection: Connection) -> Iterator[tuple[Any, ...]]:

@@ -9,7 +9,7 @@ does all the rest, and the detail says why.
 
 These stay on the host:
 
-- an intermediate below 2^21 elements, or below 2^24 if PyTorch is not yet imported, since the host is quicker;
+- an intermediate below 2^18 elements, or below 2^24 if PyTorch is not yet imported, since the host is quicker;
 - a scan, whose steps are too small, and `output_bits=`, of which no part can be repeated alone.
 """
 
@@ -30,7 +30,7 @@ from kernelgate.references._formats import Array, decode
 from kernelgate.references._intervals.expected import Expected, Index
 
 # The work from which a GPU is quicker, and from which that also pays for an import.
-_LEAST_WORK = 1 << 21
+_LEAST_WORK = 1 << 18
 _LEAST_WORK_TO_IMPORT = 1 << 24
 # What a window's temporaries may take, as a share of the free memory and for each element.
 _SHARE_OF_MEMORY = 1 / 2

@@ -163,8 +163,6 @@ class Block(ABC):
     after: int
     #: The address of offset 0, on a device whose memory has addresses.
     address: int | None = None
-    #: Whether a call costs so much that a small block is best written in one, from the start of its first guard.
-    has_slow_calls = False
 
     @abstractmethod
     def write(self, offset: int, data: Array) -> None:
@@ -177,6 +175,13 @@ class Block(ABC):
     @abstractmethod
     def read(self, offset: int, nbytes: int) -> Array:
         """Return bytes, which may be a view that the next launch changes."""
+
+    def staging(self) -> tuple[Array, Callable[[], object]] | None:
+        """Return host memory for all of it, guards included, and a function that starts to copy that to the device.
+
+        A small block has this where each call and each wait costs more than its bytes do.
+        """
+        return None
 
     def start_reading(self) -> Callable[[], Array]:
         """Start to copy all of it, guards included, and return a function that waits for those bytes.

@@ -13,7 +13,6 @@ from kernelgate.runners._api.rows import have_same_bytes
 
 _CHUNK_BYTES = 1 << 18
 _SMALL_BYTES = 1 << 18
-_STAGED_BYTES = 1 << 16
 # Few enough that the variants of a word differ only in its lowest four bits.
 _VARIANTS = 14
 
@@ -61,15 +60,18 @@ class GuardedBuffer:
     def load(self, poison: Poison, data: Array) -> None:
         """Write some bytes from the start, and poison the rest and both guards."""
         block = self.block
-        if not block.has_slow_calls or block.nbytes > _STAGED_BYTES:
-            self.prepare(poison, data.size)
-            if data.size:
-                block.write(0, data)
+        if block.nbytes <= _SMALL_BYTES and (staging := block.staging()):
+            whole, send = staging
+            self._begin(poison)
+            pattern, end = _guard_array(self.poison_word), block.before + data.size
+            whole[: block.before] = pattern[: block.before]
+            whole[block.before : end] = data
+            whole[end:] = pattern[end % 2 :][: whole.size - end]
+            send()
             return
-        self._begin(poison)
-        whole = poison.pattern(self._slot, block.before + block.nbytes + block.after)
-        whole[block.before : block.before + data.size] = data
-        block.write(-block.before, whole)
+        self.prepare(poison, data.size)
+        if data.size:
+            block.write(0, data)
 
     def prepare(self, poison: Poison, filled: int) -> None:
         """Poison both guards, and the buffer past the `filled` bytes that the caller writes next."""
@@ -125,7 +127,7 @@ class GuardedBuffer:
             self.block.fill_words(start, (end - start) // 2, self.poison_word)
 
     def _poison_byte(self, offset: int) -> None:
-        self.block.write(offset, np.frombuffer(_guard_pattern(self.poison_word), np.uint8, 1, offset % 2))
+        self.block.write(offset, _guard_array(self.poison_word)[offset % 2 :][:1])
 
     def _first_written(self, offset: int, nbytes: int) -> int | None:
         """Return the index of the first byte of a guard that is no longer poison."""
@@ -137,8 +139,12 @@ class GuardedBuffer:
 
 @functools.cache
 def _guard_pattern(word: int) -> bytes:
-    """Return a word repeated for longer than any guard."""
-    return word.to_bytes(2, "little") * MOST_GUARD_BYTES
+    """Return a word repeated for longer than any small block and one of its guards."""
+    return word.to_bytes(2, "little") * (MOST_GUARD_BYTES + 16)
+
+
+def _guard_array(word: int) -> Array:
+    return np.frombuffer(_guard_pattern(word), np.uint8)
 
 
 def as_bytes(array: Array) -> Array:

@@ -201,7 +201,9 @@ def _symptom(difference: Difference) -> str:
 def _failure(case: Case, difference: Difference, first: LaunchResult, second: LaunchResult) -> Failure:
     position = dict(zip(case.input_set.op.outputs[difference.output].dims, difference.index, strict=True))
     arrays = first.outputs | {f"{name}.then": stored for name, stored in second.outputs.items()}
-    return Failure(case, _symptom(difference), position, arrays)
+    is_unwritten = _is_poison(first, difference) and _is_poison(second, difference)
+    symptom = f"{difference.element} holds what it held before the launch" if is_unwritten else _symptom(difference)
+    return Failure(case, symptom, position, arrays)
 
 
 def _difference_probe(context: CheckContext, name: str, conditions: Conditions) -> Probe:

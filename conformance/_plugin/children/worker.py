@@ -2,7 +2,6 @@
 
 import functools
 import os
-import resource
 import sys
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -14,13 +13,12 @@ from kernelgate._declare.declared import Declared
 from kernelgate._declare.kernel import Kernel
 from kernelgate._judge.check import Finding, GateResult
 from kernelgate._judge.request import CheckReply, Request, Settings, Sibling
-from kernelgate._launch.heartbeat import Heartbeat
 from kernelgate._plugin.children.base import SecondPytest
 from kernelgate._plugin.collected import reads_of
 from kernelgate._provenance.observed import Observer
 from kernelgate._provenance.reads import before_side_effects
 from kernelgate._run.checker import Checker
-from kernelgate._run.worker import DECLINED, requests_on
+from kernelgate._run.worker import DECLINED, attach, requests_on
 from kernelgate.receipts._format.outcomes import Outcome
 from kernelgate.runners._chips.table import Chip
 from kernelgate.runners._drivers.torch import process
@@ -99,17 +97,13 @@ def _undeclared(file: str, name: str) -> Finding:
 
 
 def main() -> None:
-    connection_descriptor, heartbeat_descriptor = map(int, sys.argv[1:])
-    connection = Connection(connection_descriptor)
-    os.set_inheritable(connection_descriptor, False)
-    # Crashes are routine here, and each would leave a core file as large as the buffers.
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    connection, heartbeat = attach()
     settings: Settings = connection.recv()
     os.chdir(settings.invocation.folder)
     if settings.is_extra:
         before_side_effects(lambda: os._exit(DECLINED))
     process.watch_from_import()
-    checker = Checker(settings, Heartbeat(heartbeat_descriptor), is_worker=True)
+    checker = Checker(settings, heartbeat, is_worker=True)
     server = _Server(connection, checker, settings.invocation.started)
     sys.exit(pytest.main(list(settings.invocation.args), plugins=[server]))
 

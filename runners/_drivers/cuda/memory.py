@@ -49,6 +49,13 @@ class _Pinned:
         return address, np.ctypeslib.as_array(memory)
 
 
+@functools.cache
+def _pinned_words(word: int) -> tuple[int, Array]:
+    address, data = _Pinned.take()
+    data.view(np.uint16).fill(word)
+    return address, data
+
+
 class _Allocation:
     def __init__(self, least: int) -> None:
         # A sweep's sizes ascend, and each free waits for the device.
@@ -87,7 +94,6 @@ def _unmap(reserved: int, page: int, capacity: int) -> None:
 
 class CudaBlock(Block):
     address: int
-    has_slow_calls = True
 
     def __init__(
         self, nbytes: int, placement: Placement, alignment: int, recycled: Block | None, device_index: int
@@ -111,7 +117,11 @@ class CudaBlock(Block):
         call(driver.cuMemcpyHtoD, self.address + offset, data.ctypes.data, data.size)
 
     def fill_words(self, offset: int, count: int, word: int) -> None:
-        call(driver.cuMemsetD16Async, self.address + offset, word, count, 0)
+        if 2 * count <= _PINNED_BYTES:
+            # A fill is a kernel, and among several processes each kernel waits for a turn. A copy does not.
+            call(driver.cuMemcpyHtoDAsync, self.address + offset, _pinned_words(word)[0], 2 * count, 0)
+        else:
+            call(driver.cuMemsetD16Async, self.address + offset, word, count, 0)
 
     def read(self, offset: int, nbytes: int) -> Array:
         data = np.empty(nbytes, np.uint8)
@@ -119,15 +129,28 @@ class CudaBlock(Block):
             call(driver.cuMemcpyDtoH, data.ctypes.data, self.address + offset, nbytes)
         return data
 
+    def staging(self) -> tuple[Array, Callable[[], object]] | None:
+        if (whole := self._pinned_whole()) is None:
+            return None
+        address, data = whole
+        return data, lambda: call(driver.cuMemcpyHtoDAsync, self.address - self.before, address, data.size, 0)
+
     def start_reading(self) -> Callable[[], Array]:
-        whole = self.before + self.nbytes + self.after
-        if not 0 < whole <= _PINNED_BYTES:
+        if (whole := self._pinned_whole()) is None:
             return super().start_reading()
-        address, pinned = self._pinned = self._pinned or _Pinned.take()
-        call(driver.cuMemcpyDtoHAsync, address, self.address - self.before, whole, 0)
+        address, data = whole
+        call(driver.cuMemcpyDtoHAsync, address, self.address - self.before, data.size, 0)
 
         def wait() -> Array:
             call(driver.cuStreamSynchronize, 0)
-            return pinned[:whole]
+            return data
 
         return wait
+
+    def _pinned_whole(self) -> tuple[int, Array] | None:
+        """Return pinned memory for all of a small block and its guards, with its address."""
+        whole = self.before + self.nbytes + self.after
+        if not 0 < whole <= _PINNED_BYTES:
+            return None
+        address, pinned = self._pinned = self._pinned or _Pinned.take()
+        return address, pinned[:whole]

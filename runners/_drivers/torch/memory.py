@@ -2,7 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -36,8 +37,6 @@ def signed(word: int) -> int:
 class TensorBlock(Block):
     """A block that lies, with its guards, in one tensor of bytes."""
 
-    has_slow_calls = True
-
     def __init__(self, nbytes: int, device: torch.device) -> None:
         self.nbytes = nbytes
         self.before = guard_bytes(nbytes)
@@ -59,6 +58,28 @@ class TensorBlock(Block):
 
     def read(self, offset: int, nbytes: int) -> Array:
         return np.asarray(self.part(offset, nbytes).cpu().numpy())
+
+    def staging(self) -> tuple[Array, Callable[[], object]] | None:
+        if not self.storage.is_cuda:
+            return None
+        return self._pinned.numpy(), partial(self.storage.copy_, self._pinned, non_blocking=True)
+
+    def start_reading(self) -> Callable[[], Array]:
+        if not self.storage.is_cuda:
+            return super().start_reading()
+        self._pinned.copy_(self.storage, non_blocking=True)
+
+        def wait() -> Array:
+            torch.cuda.current_stream(self.storage.device).synchronize()
+            return np.asarray(self._pinned.numpy())
+
+        return wait
+
+    @cached_property
+    def _pinned(self) -> torch.Tensor:
+        # Scratch is made within a launcher, and read outside its mode.
+        with allocating(), torch.inference_mode(False):
+            return torch.empty(self.storage.shape, dtype=torch.uint8, device="cpu", pin_memory=True)
 
 
 class TensorRows(Rows):
