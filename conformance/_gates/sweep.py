@@ -265,7 +265,7 @@ class Sweep:
                 return scores
             for each, redo in doubted:
                 position = dict(zip(case.input_set.op.outputs[each.output].dims, each.index, strict=True))
-                redo(tuple(case.in_input_set(position).values()))
+                redo(tuple(map(int, case.in_input_set(position).values())))
                 redone.add((each.output, each.index))
             scores = self._judge(case, result)
 

@@ -115,9 +115,8 @@ class Comparer:
         line = f"{where}, {_symptom(difference)}"
         if not conditions.order and shared_memory.affects(context, pair.case, name, conditions.poison):
             return Finding("reads-poison", shared_memory.SUMMARY.format(name), name, [line, shared_memory.ADVICE])
-        if _is_poison(pair.baseline, difference) and _is_poison(pair.changed, difference):
-            line = f"{where}, {difference.element} holds what it held before the launch"
-            return Finding("unwritten", f"{name} is not written everywhere", name, [line])
+        if symptom := _unwritten(difference, pair.baseline, pair.changed):
+            return Finding("unwritten", f"{name} is not written everywhere", name, [f"{where}, {symptom}"])
         # One known finding covers a kernel whose bits vary, whether or not this device happens to vary them.
         is_known = conditions.order is not None and "unrepeatable" in context.known_reasons
         if is_known or not self._follows_conditions(pair, name):
@@ -198,12 +197,16 @@ def _symptom(difference: Difference) -> str:
     return f"{difference.element} is {difference.first}, and then {difference.second}"
 
 
+def _unwritten(difference: Difference, first: LaunchResult, second: LaunchResult) -> str:
+    """Return the symptom of an element that kept its poison in both launches, or "" if it did not."""
+    is_unwritten = _is_poison(first, difference) and _is_poison(second, difference)
+    return f"{difference.element} holds what it held before the launch" if is_unwritten else ""
+
+
 def _failure(case: Case, difference: Difference, first: LaunchResult, second: LaunchResult) -> Failure:
     position = dict(zip(case.input_set.op.outputs[difference.output].dims, difference.index, strict=True))
     arrays = first.outputs | {f"{name}.then": stored for name, stored in second.outputs.items()}
-    is_unwritten = _is_poison(first, difference) and _is_poison(second, difference)
-    symptom = f"{difference.element} holds what it held before the launch" if is_unwritten else _symptom(difference)
-    return Failure(case, symptom, position, arrays)
+    return Failure(case, _unwritten(difference, first, second) or _symptom(difference), position, arrays)
 
 
 def _difference_probe(context: CheckContext, name: str, conditions: Conditions) -> Probe:
