@@ -1,15 +1,15 @@
 """Turn kernels into tests, narrow them, put their controls in front, and hand in the plan."""
 
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 
 import pytest
 
 from kernelgate._declare.declared import Declared
 from kernelgate._declare.kernel import Kernel
+from kernelgate._declare.options import CheckFeature, Need
 from kernelgate._plugin import options
-from kernelgate._plugin.control_plan import plan_controls
 from kernelgate._plugin.executor import CheckExecutor
-from kernelgate._plugin.items import CheckItem, GateItem, KernelNode
+from kernelgate._plugin.items import CheckItem, ControlItem, GateItem, KernelNode
 from kernelgate._plugin.lookahead import Lookahead, row_from
 from kernelgate._plugin.plan_builder import PlanBuilder
 from kernelgate._plugin.selection import affected_by, checks_among, describe_shard, keep_only, shard_of
@@ -19,7 +19,7 @@ from kernelgate._plugin.xdist.messages import Work, WorkerMessage
 from kernelgate._plugin.xdist.work import describe_work
 from kernelgate._project.settings import InputError
 from kernelgate._provenance.redact import Redactor
-from kernelgate._run.controls import BUILTIN_CONTROL
+from kernelgate._run.controls import BUILTIN_CONTROL, controls_for
 from kernelgate._run.results import ItemResult
 from kernelgate.receipts._format.predicate import RunProblem, Shard
 from kernelgate.receipts._format.privacy import printable
@@ -88,7 +88,7 @@ class Planner:
         for check in () if options.runs_nothing(self._config.option) else runnable:
             check.request = executor.with_device(check.kernel, check.request)
         try:
-            controls = plan_controls(session, executor, runnable)
+            controls = _plan_controls(session, executor, runnable)
         except DeclarationError as error:
             raise pytest.UsageError(for_log(printable(str(error)))) from None
         session.items[:0] = controls
@@ -166,3 +166,27 @@ class Planner:
         shard = describe_shard(index, count, checks_among(items), tree, contracts, deep=config.getoption("kg_deep"))
         keep_only(config, items, shard_of(items, index, count))
         return shard
+
+
+def _plan_controls(session: pytest.Session, executor: CheckExecutor, checks: Sequence[CheckItem]) -> list[ControlItem]:
+    """Make a test of each built-in control of the gates, backends and runners in use, and of each declared one."""
+    items: dict[object, ControlItem] = {}
+    for check in checks:
+        for baseline, fault in controls_for(check.kernel, check.request, _at_hand(check, executor)):
+            if (key := (baseline.kernel, fault.name, check.backend, check.runner, check.request.spare)) not in items:
+                parent = check.parent if baseline.kernel is check.kernel else session
+                assert isinstance(parent, pytest.Collector)
+                items[key] = ControlItem.planted(parent, executor, baseline, fault, check.runner)
+    return sorted(items.values(), key=lambda item: (item.parent is not session, item.backend, item.gate))
+
+
+def _at_hand(check: CheckItem, executor: CheckExecutor) -> set[Need]:
+    """Collect what the check's device and process have, of all that a control may need."""
+    if not isinstance(check.kernel, Kernel):
+        return set()
+    placement = executor.placement
+    spare = placement.spares.get((check.runner, check.backend, check.request.spare))
+    at_hand: set[Need] = {*(spare or placement.probe(check.kernel, check.backend)).capabilities}
+    if executor.has_worker:
+        at_hand.add(CheckFeature.WORKER)
+    return at_hand
