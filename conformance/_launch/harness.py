@@ -136,7 +136,9 @@ class Harness(ABC):
 
         def new_scratch(nbytes: int) -> Any:
             scratch.append(self._place_scratch(len(scratch), nbytes, conditions))
-            self.device.synchronize()
+            if self.may_allocate:
+                # Such code may also use any stream, while an image's launches wait for ours.
+                self.device.synchronize()
             return self._operand(scratch[-1].buffer.block, scratch[-1].layout)
 
         operands = {name: self._operand(placed[name].buffer.block, layout) for name, layout in layouts.items()}

@@ -22,6 +22,11 @@ def asarray(values: Any) -> NDArray[Any]:
     return values if isinstance(values, OnDevice) else np.asarray(values)  # type: ignore[return-value]
 
 
+def beside(array: NDArray[Any], values: NDArray[Any]) -> NDArray[Any]:
+    """Return some values of the host's on the device that an array is on, if any."""
+    return asarray(OnDevice.of(array.library, values)) if isinstance(array, OnDevice) else values
+
+
 def taken(array: NDArray[Any], indices: NDArray[Any], axis: int) -> NDArray[Any]:
     """Do as `take` does, without first copying all of an array that is not contiguous."""
     is_contiguous = isinstance(array, np.ndarray) and array.flags.c_contiguous

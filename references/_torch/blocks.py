@@ -80,7 +80,7 @@ class Plan:
         for node in reversed(graph.nodes):
             if node in fused or node not in self.requests:
                 continue
-            group = self._best_group(node)
+            group = self._best_group(node) if any(is_large(graph, each) for each in (node, *node.args)) else None
             # Splitting steps that only move data would copy it for nothing.
             if group and any(not step.move and step.kind != "concatenate" for step in group.steps):
                 self.groups[node] = group
@@ -100,8 +100,6 @@ class Plan:
 
     def _best_group(self, root: Node) -> _Group | None:
         """Return the group along the axis that takes the least memory."""
-        if not any(is_large(self.graph, node) for node in (root, *root.args)):
-            return None
         groups = (self._grown(root, axis) for axis, size in enumerate(self.graph.shapes[root]) if size > 1)
         return min((group for group in groups if group.steps), key=self._memory, default=None)
 

@@ -1,5 +1,6 @@
 """A PyTorch function with its operands, traced at each shape, and what can be read off its graphs."""
 
+import contextlib
 import functools
 import hashlib
 import math
@@ -25,6 +26,7 @@ from kernelgate.references._torch import scans, structure
 from kernelgate.references._torch.dependence import Mixing, inputs_beneath
 from kernelgate.references._torch.gradients import gradient_name, with_gradients
 from kernelgate.references._torch.graph import Function, Graph, SizedOperand, trace
+from kernelgate.references._torch.rules import windows
 from kernelgate.references._torch.values import UntraceableError
 
 _MOST_GRAPHS = 64
@@ -264,13 +266,14 @@ class TracedOp:
             raise DeclarationError(f"{self.name} gives an output another size along {wrong[0]}")
         return {dim: sizes[dim] for dim in self.derived_dims}
 
-    def _graph(self, shape: Shape) -> Graph:
-        graph = self._traced(tuple(shape[dim] for dim in self._input_dims))
+    def _graph(self, shape: Shape, *, for_gpu: bool = False) -> Graph:
+        for_gpu = for_gpu and windows.has_windows(self._structure.graph.nodes)
+        graph = self._traced(tuple(shape[dim] for dim in self._input_dims), for_gpu=for_gpu)
         if isinstance(graph, str):
             raise DeclarationError(graph)
         return graph
 
-    def _traced(self, sizes: tuple[int, ...]) -> Graph | str:
+    def _traced(self, sizes: tuple[int, ...], *, for_gpu: bool = False) -> Graph | str:
         """Return the graph at the sizes of the inputs' dimensions, or say why there is none."""
         try:
             whole = self._with_incoming(dict(zip(self._input_dims, sizes, strict=True)))
@@ -279,7 +282,8 @@ class TracedOp:
         operands = tuple((name, each.extents(whole), each.format.name) for name, each in self.inputs.items())
         # No other option changes the graph, so a search for a declaration can reuse most traces.
         key = (self.function, operands, self.name, self.dtype.name, self.options.matmul, self.options.flush_subnormals)
-        self.traces[key] = traced = self.traces.pop(key, None) or self._trace(whole)
+        with windows.for_gpu() if for_gpu else contextlib.nullcontext():
+            self.traces[key, for_gpu] = traced = self.traces.pop((key, for_gpu), None) or self._trace(whole)
         if len(self.traces) > _MOST_GRAPHS:
             del self.traces[next(iter(self.traces))]
         return traced if isinstance(traced, str) else self._as_declared(traced)

@@ -157,7 +157,7 @@ class TorchOp(TracedOp):
         whole: dict[str, Expected] = {}
         extents = {name: each.extents(shape) for name, each in self.outputs.items()}
         most_work = _MOST_WORK if site is HOST else site.window_elements
-        for graph, index, part in self._parts(values, shape, most_work / self.work(shape)):
+        for graph, index, part in self._parts(values, shape, most_work / self.work(shape), for_gpu=site is not HOST):
             if all(graph.outputs[name].extents({}) == extents[name] for name in extents):
                 return self._expect(graph, part, bounds, accumulator, site)
             whole = whole or {name: empty(graph, name, extents[name], bounds, site) for name in extents}
@@ -182,7 +182,7 @@ class TorchOp(TracedOp):
         }
 
     def _parts(
-        self, values: Mapping[str, Array], shape: Shape, share: float
+        self, values: Mapping[str, Array], shape: Shape, share: float, *, for_gpu: bool = False
     ) -> Iterator[tuple[Graph, dict[str, tuple[Any, ...]], dict[str, Array]]]:
         """Yield a share of the batch at a time: its graph, its place in each operand, and its values."""
         slices: dict[str, list[slice]] = {}
@@ -193,7 +193,8 @@ class TorchOp(TracedOp):
         for chosen in itertools.product(*slices.values()):
             spans = dict(zip(slices, chosen, strict=True))
             index = self._regions(spans)
-            graph = self._graph({**shape, **{dim: span.stop - span.start for dim, span in spans.items()}})
+            sizes = {dim: span.stop - span.start for dim, span in spans.items()}
+            graph = self._graph({**shape, **sizes}, for_gpu=for_gpu)
             yield graph, index, {name: array[index[name]] for name, array in values.items()}
 
     def _expect(

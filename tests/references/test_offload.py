@@ -13,6 +13,7 @@ from kernelgate.references._intervals import offload
 from kernelgate.references._intervals.error_bounds import STRICT
 from kernelgate.references._intervals.outputs import expect
 from kernelgate.references._torch import blocks
+from kernelgate.references._torch.rules import windows
 
 from support.oracles.arrays import TorchOnCpu
 from support.oracles.op_cases import OPS, draw
@@ -79,7 +80,8 @@ def convolution(x, w):
     ],
     ids=["attention", "convolution"],
 )
-def test_a_traced_reference_has_the_same_bits(array_library, offloads_all, function, operands, bounds):
+def test_a_traced_reference_has_the_same_bits(array_library, offloads_all, monkeypatch, function, operands, bounds):
+    monkeypatch.setattr(windows, "_CHUNK_ELEMENTS", 18)  # The host and the GPU then gather in different parts.
     shape = dict(b=4, h=2, n=6, d=4, c=2, r=3, s=3)
     op = ref.from_torch(function, dtype="bf16", **operands)
     op = op.at([shape := {dim: shape[dim] for dim in op.free_dims}])

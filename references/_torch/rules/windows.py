@@ -1,14 +1,16 @@
 """The rules of convolutions and pools, forward and backward. Each gathers windows, and then reduces them."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from kernelgate.references._arrays.array import taken
+from kernelgate.references._arrays.array import beside, taken
 from kernelgate.references._formats import Array
 from kernelgate.references._formula.graph import Literal, Node, combine
 from kernelgate.references._torch.rules.context import RULES, Call, rule
@@ -18,9 +20,26 @@ from kernelgate.references._torch.values import RANK, Sizes, Value, concatenate,
 
 # How much of one sample's windows is gathered at a time. All at once would take many times the input's memory.
 _CHUNK_ELEMENTS = 1 << 17
+# A GPU has room for more, and each part costs it some hundred launches.
+_GPU_FACTOR = 16
+_FACTOR = ContextVar("factor", default=1)
 
 #: For each spatial dimension, the input's index by the output's and by the place in the window. -1 is padding.
 Tables = list[Array]
+
+
+@contextlib.contextmanager
+def for_gpu() -> Iterator[None]:
+    """Trace windows in larger parts. The graph has other steps, and gives the same intervals."""
+    token = _FACTOR.set(_GPU_FACTOR)
+    try:
+        yield
+    finally:
+        _FACTOR.reset(token)
+
+
+def has_windows(nodes: Iterable[Node]) -> bool:
+    return any(node.move and node.move.function is _gathered for node in nodes)
 
 
 def _sliding(
@@ -63,19 +82,19 @@ def _inverted(tables: Tables, inputs: Sizes) -> Tables:
     return inverses
 
 
-def _flat_index(tables: Sequence[Array], inputs: Sizes, start: int, stop: int) -> Array:
-    """Return the flat index of each place of some windows. Padding points just past the input's end."""
+def _flat_index(tables: Sequence[Array], inputs: Sizes, start: int, stop: int, array: Array) -> Array:
+    """Return the flat index of each place of some windows, where `array` is. Padding points just past its end."""
     positions = np.unravel_index(np.arange(start, stop), [len(table) for table in tables])
     index, is_padding = np.zeros((stop - start, 1), np.intp), np.zeros((stop - start, 1), bool)
     for table, at, length in zip(tables, positions, inputs, strict=True):
-        rows = table[at][:, None, :]
+        rows = beside(array, table[at][:, None, :])
         index = (index[:, :, None] * length + rows).reshape(stop - start, -1)
         is_padding = (is_padding[:, :, None] | (rows < 0)).reshape(stop - start, -1)
     return np.where(is_padding, math.prod(inputs), index)
 
 
 def _gathered(array: Array, tables: tuple[Literal, ...], inputs: Sizes, start: int, stop: int) -> Array:
-    index = _flat_index([table.array for table in tables], inputs, start, stop).ravel()
+    index = _flat_index([table.array for table in tables], inputs, start, stop, array).ravel()
     return taken(array, index, RANK - 2).reshape(*array.shape[:-2], stop - start, -1)
 
 
@@ -89,7 +108,10 @@ def _windows(x: Value, tables: Tables, groups: int, padding: float, like: int | 
     if _has_padding(tables):
         by_place = concatenate([by_place, Value.of(padding, with_size(by_place.shape, 2, 1))], 2)
     count, places = (math.prod(table.shape[axis] for table in tables) for axis in (0, 1))
-    step, literals = max(1, _CHUNK_ELEMENTS // (places * (like or channels))), tuple(map(Literal, tables))
+    step, literals = (
+        max(1, _FACTOR.get() * _CHUNK_ELEMENTS // (places * (like or channels))),
+        tuple(map(Literal, tables)),
+    )
     for start in range(0, count, step):
         stop = min(start + step, count)
         shape = (batch, groups, stop - start, places * channels // groups)
