@@ -14,6 +14,7 @@ Needs = Iterable[Need]
 TO_TOUCH_A_PAGE = (Capability.UNMAPPED_PAGES, CheckFeature.WORKER)
 TO_READ_SHARED_POISON = (Capability.SHARED_POISON,)
 TO_SCHEDULE = (Capability.SCHEDULES,)
+TO_SCHEDULE_NATIVELY = (*TO_SCHEDULE, Capability.NATIVE_LAUNCHES)
 TO_TRY_ONE_HOT_ROWS = (CheckFeature.ONE_HOT_ROWS,)
 #: The control starts Oclgrind, so only a run with local memory in an OpenCL source carries it.
 TO_RUN_OCLGRIND = (CheckFeature.RACE_CHECK,)

@@ -157,7 +157,7 @@ def _lines(job: Job, report: "Report", verdict: Verdict) -> Iterator[str]:
         yield f"ran on {job.device}:"
         yield from (f"  {one_line(name, _MOST_NAME)}" for name in kernels)
     elif verdict is Verdict.PASS:
-        yield f"the profiler saw nothing run on {job.device}"
+        yield f"no kernel was seen to run on {job.device}"
     if job.scaled and verdict is Verdict.FAIL:
         yield "if the solution has the problem's sizes built in, check it with --max-elements=0"
     yield f"VERDICT {verdict}{', scaled down' if job.scaled else ''}"

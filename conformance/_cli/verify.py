@@ -148,7 +148,7 @@ def _verify(arguments: argparse.Namespace, here: Path) -> int:
     evidence = Evidence(receipts, policy.root if policy else here)
     waivers = Waivers(policy.waivers, tree_policy.waivers if tree_policy else ()) if policy else None
     for receipt in receipts:
-        check_passed(receipt, evidence, waivers)
+        check_passed(receipt, evidence, waivers, needs_race_check=policy is not None and policy.requires_race_check)
     coverage, description = None, ""
     if policy and waivers:
         coverage, description = _check_coverage(policy, required, evidence, waivers)

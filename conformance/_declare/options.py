@@ -49,6 +49,8 @@ class CheckFeature(Enum):
     OPENCL_ATOMICS = auto()
     #: The kernel's code may have asynchronous copies or dependent launches.
     ASYNCHRONOUS_WORK = auto()
+    #: The library runner's controls can be had for this host.
+    CONTROL_LIBRARY = auto()
     #: Gate 3 may try this kernel at a size past the served ones.
     OVERSIZED = auto()
     TARGET_CHIPS = auto()

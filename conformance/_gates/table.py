@@ -12,7 +12,7 @@ from kernelgate._gates.limits import controls as limit_controls
 from kernelgate._gates.limits import device as limits_on_device
 from kernelgate._gates.limits import gate as limits
 from kernelgate._gates.repeat import gate as repeat
-from kernelgate._gates.repeat import race_check, sanitized, schedules
+from kernelgate._gates.repeat import oclgrind, sanitized, schedules
 from kernelgate._gates.shapes import gate as shapes
 from kernelgate._gates.shapes import oversized
 from kernelgate._gates.sums import gate as sums
@@ -21,15 +21,22 @@ from kernelgate._judge.request import Request
 
 
 def _repeat_features(kernel: Kernel, request: Request) -> Iterator[CheckFeature]:
-    yield from race_check.features_of(kernel, request.backend)
+    yield from oclgrind.features_of(kernel, request.backend)
     if schedules.may_work_asynchronously(kernel, request.backend):
         yield CheckFeature.ASYNCHRONOUS_WORK
+    if schedules.has_control_library(kernel, request.backend):
+        yield CheckFeature.CONTROL_LIBRARY
+    yield from _compile_features(kernel)
 
 
 def _shape_features(kernel: Kernel, request: Request) -> Iterator[CheckFeature]:
     # A collective has its own gate 3, and shapes that depend on the world.
     if not isinstance(kernel, Collective) and oversized.is_near_a_limit(kernel):
         yield CheckFeature.OVERSIZED
+    yield from _compile_features(kernel)
+
+
+def _compile_features(kernel: Kernel) -> Iterator[CheckFeature]:
     if kernel.framework:
         files = [file for file in (kernel.file, *kernel.covers) if file.suffix == ".py" and file.is_file()]
         if any(b"torch.compile" in file.read_bytes() for file in files):

@@ -11,7 +11,7 @@ from typing import Any
 from kernelgate._catalog import LIMIT_REASONS
 from kernelgate._declare.builtin_controls import controls_in
 from kernelgate._declare.kernel import Kernel
-from kernelgate._declare.options import Refused
+from kernelgate._declare.options import Need, Refused
 from kernelgate._inputs import pattern_sets
 from kernelgate._inputs.cases import Case
 from kernelgate._inputs.input_sets import InputSet, plan_specs
@@ -131,6 +131,12 @@ class CheckContext:
     def is_builtin_control(self) -> bool:
         """Whether the kernel is one of ours, whose fault is not left to chance and so needs few tries."""
         return self.is_control and bool(controls_in(self.kernel.file))
+
+    def is_control_without(self, need: Need) -> bool:
+        """Tell whether this is a built-in control without a need, which is spared that part of a gate."""
+        baselines = controls_in(self.kernel.file) if self.is_control else []
+        faults = [fault for each in baselines if each.name == self.kernel.name for fault in each.controls]
+        return bool(faults) and not any(need in fault.needs for fault in faults)
 
     @property
     def is_regrouped(self) -> bool:

@@ -105,8 +105,6 @@ class Harness(ABC):
     takes_returned_outputs = False
     #: Whether the kernel's host code may allocate device memory of its own.
     may_allocate = True
-    #: The tool with which it sees launches, if a process can have only one such.
-    tracer: str | None = None
 
     def __init__(self, kernel: Kernel, variant: Mapping[str, Any], device: Device, heartbeat: Heartbeat) -> None:
         self.kernel = kernel
@@ -308,6 +306,8 @@ class Harness(ABC):
             where += f", with {' and '.join(declared)} operands"
         if isinstance(conditions.order, Schedule) and conditions.order.late:
             where += f", with late {conditions.order.late.name.lower()}"
+        elif isinstance(conditions.order, Schedule) and conditions.order.is_unoptimised:
+            where += ", in an unoptimised build"
         if conditions.is_oversized:
             where += f", {OVERSIZED}"
         if conditions.placement is not Placement.GUARDED:

@@ -39,7 +39,6 @@ class LibraryHarness(Harness):
 
     def __init__(self, kernel: Kernel, variant: Mapping[str, Any], device: LibraryDevice, heartbeat: Heartbeat) -> None:
         super().__init__(kernel, variant, device, heartbeat)
-        self.tracer = "CUPTI's callbacks" if device.info.backend == "cuda" else None
         build = kernel.builds[device.info.backend]
         self._path = build.for_this_host() if build.for_this_host else build.paths[0]
         self.uses_fast_math = bool(fast_math_flags(build.all_options))
@@ -230,8 +229,7 @@ class LibraryHarness(Harness):
     def _running_host_code(self, *, is_tracing: bool = False) -> Iterator[None]:
         """Watch a launcher or a `setup`. A refused launch is the fault, whatever the host code then made of it."""
         library, failure = self.library, None
-        builds = self.scheduling.swapped.values() if self.scheduling else ()
-        swaps = {build.original.handle: build.handle for build in builds}
+        swaps = self.scheduling.swaps if self.scheduling else {}
         try:
             with self.device.watching(self._blame, swaps) as self._latest, library.float_modes.applied():
                 yield
@@ -257,7 +255,9 @@ class LibraryHarness(Harness):
             raise unexplained[0].refusal
 
     def _tell_scheduling(self) -> None:
-        for number, launch in enumerate(self._latest.launches):
+        if self.scheduling and self._latest.has_unknown_graph:
+            self.scheduling.miss_graph()
+        for number, launch in enumerate((*self._latest.launches, *self._latest.replayed)):
             if self.scheduling and launch.handle and not launch.is_vendors:
                 symbol, geometry = launch.traced.name, launch.traced.geometry
                 original = Original(name_of(symbol), symbol, launch.handle, self._ptx, self._ptx_with_lines)

@@ -6,17 +6,17 @@ import linecache
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kernelgate._launch.buffers import Placed
 from kernelgate._launch.heartbeat import Heartbeat
 from kernelgate.receipts._text import abridged
 from kernelgate.runners._api.device import Geometry
-from kernelgate.runners._api.scheduler import Original, Overrun, Scheduler, SecondBuild
+from kernelgate.runners._api.scheduler import Original, Scheduler, SecondBuild, Violation
 from kernelgate.runners._errors import DeviceLostError, KernelFaultError, UnavailableError
 from kernelgate.runners._images.records import ImageError
-from kernelgate.runners._ptx.global_bounds import READS_OPERAND
-from kernelgate.runners._ptx.schedules import Extent, Late, Overtaken, Schedule
+from kernelgate.runners._ptx.rewriting import Written
+from kernelgate.runners._ptx.schedules import Checked, Extent, Late, Overtaken, Schedule
 
 _WARP = 32
 _MOST_NAMES = 3
@@ -46,7 +46,7 @@ class Scheduling:
         self._builds: dict[Original, SecondBuild | None] = {}
         self._latest: dict[_Seen, None] = {}
         #: The second builds of the call in progress, by their originals' handles.
-        self.swapped: dict[int, SecondBuild] = {}
+        self._swapped: dict[int, SecondBuild] = {}
         self._schedule: Schedule | None = None
         #: What was held back in this check, and the kernels that ran in a schedule.
         self.late: set[Late] = set()
@@ -54,17 +54,24 @@ class Scheduling:
         #: Why a kernel has no second build, and those that ran as they are in a call with a schedule.
         self._failures: dict[Original, str] = {}
         self._unchecked: dict[Original, None] = {}
+        #: All that this check has launched.
+        self._launched: dict[Original, None] = {}
         #: Those that have whole PTX, and whose second build failed all the same.
         self._broken: set[Original] = set()
         #: Whether a check is choosing schedules, so that it must hear of every launch.
         self.is_wanted = False
-        #: Why it may not have heard of some.
-        self.why_unheard = ""
+        #: Why it has not heard of some, by what they are.
+        self._unheard: dict[str, str] = {}
 
     def start_check(self) -> None:
         """Forget what ran in earlier checks, and keep what is built."""
-        self.late, self._checked, self._unchecked = set(), set(), {}
-        self.is_wanted, self.why_unheard = True, ""
+        self.late, self._checked, self._unchecked, self._launched = set(), set(), {}, {}
+        self.is_wanted, self._unheard = True, {}
+
+    @property
+    def swaps(self) -> dict[int, int]:
+        """The handle of each second build of the call in progress, by that of its original."""
+        return {handle: build.handle for handle, build in self._swapped.items()}
 
     @property
     def has_run(self) -> bool:
@@ -79,21 +86,33 @@ class Scheduling:
     def gaps(self) -> list[str]:
         """Name the kernels that never ran in a schedule, and say why."""
         by_cause: dict[str, dict[str, None]] = {}
-        for each in self._unchecked:
+        # One that is launched only once is mostly a trial of an autotuner's, or part of a setup.
+        for each in self._unchecked if self._checked else self._launched | self._unchecked:
             if each not in self._checked:
                 cause = self._failures.get(each, "the launcher does not launch it in two calls in a row")
                 by_cause.setdefault(cause, {})[each.name] = None
-        if self.why_unheard:
-            by_cause[self.why_unheard] = {"kernels that C++ launches": None}
+        for what, why in self._unheard.items():
+            by_cause.setdefault(why, {})[what] = None
         return [f"{abridged(names, _MOST_NAMES)} in one schedule only, since {why}" for why, names in by_cause.items()]
+
+    def miss(self, what: str, why: str) -> None:
+        """Hear that some launches cannot be heard of."""
+        self._unheard[what] = why
+
+    def miss_graph(self) -> None:
+        self.miss("a CUDA graph", "its capture was not seen, or it was changed in place or cannot be copied")
 
     def see(self, original: Original, geometry: Geometry) -> SecondBuild | None:
         """Hear of a launch, and return the second build that is to run in its place, if any."""
         threads, groups = math.prod(geometry.threads), math.prod(geometry.groups)
         self._latest[_Seen(original, threads > _WARP, threads > 1, groups > 1, geometry.is_dependent)] = None
+        self._launched[original] = None
         if self._schedule is None:
             return None
-        if build := self.swapped.get(original.handle):
+        build = self._swapped.get(original.handle)
+        if self._schedule.is_unoptimised:
+            return build
+        if build:
             self._checked.add(original)
             self.late.add(self._schedule.late)
         else:
@@ -105,6 +124,15 @@ class Scheduling:
         originals = dict.fromkeys(seen.original for seen in self._latest)
         return [build for original in originals if (build := self._build(original))]
 
+    def unoptimised_kernels(self) -> list[SecondBuild]:
+        """Return the unoptimised builds of those that have private arrays, where one can be had."""
+        originals = (
+            replace(first, ptx=first.unoptimised_ptx, ptx_with_lines=None, written=Written.UNOPTIMISED)
+            for first in (each.original for each in self.kernels())
+            if first.unoptimised_ptx is not None
+        )
+        return [build for original in originals if (build := self._build(original))]
+
     def applicable(self) -> list[Late]:
         """List what could be held back in the latest call's launches."""
         found: set[Late] = set()
@@ -113,6 +141,7 @@ class Scheduling:
                 is_possible = {
                     Late.WARPS: seen.has_warps,
                     Late.GROUPS: seen.has_groups or seen.is_dependent,
+                    Late.RESULTS: seen.has_warps,
                     Late.LANES: seen.has_lanes,
                     Late.STORES: seen.has_groups,
                 }
@@ -124,23 +153,25 @@ class Scheduling:
 
     @contextlib.contextmanager
     def calling(self, schedule: Schedule | None, operands: Mapping[str, Placed]) -> Iterator[None]:
-        """Surround a call of the launcher. Raises `KernelFaultError` for an access out of bounds."""
-        kernels = self.kernels() if schedule else []
+        """Surround a call of the launcher. Raises `KernelFaultError` for a failed check."""
+        kernels = [] if schedule is None else self.unoptimised_kernels() if schedule.is_unoptimised else self.kernels()
         extents = _extents(operands) if schedule and schedule.late is Late.NOTHING else {}
         if schedule and kernels:
             self._scheduler.start(kernels, schedule, self._overtaken(schedule), list(extents.values()))
         self._latest, self._schedule = {}, schedule
-        self.swapped = {kernel.original.handle: kernel for kernel in kernels}
+        self._swapped = {kernel.original.handle: kernel for kernel in kernels}
         try:
             yield
         except DeviceLostError:
             kernels = []
             raise
         finally:
-            self._schedule, self.swapped = None, {}
-            overrun = self._scheduler.finish(kernels) if kernels else None
-        if overrun:
-            raise self._fault(overrun, kernels, list(extents))
+            self._schedule, self._swapped = None, {}
+            violation = self._scheduler.finish(kernels) if kernels else None
+        if violation:
+            raise self._fault(violation, kernels, list(extents))
+        # Unless it has run in some schedule, one that this call did not launch again is a gap.
+        self._unchecked |= {kernel.original: None for kernel in kernels if schedule and not schedule.is_unoptimised}
 
     def place(self, kernel: SecondBuild, site: int) -> str:
         """Name a site's kernel, and its source line where that is known."""
@@ -179,29 +210,37 @@ class Scheduling:
         # In a chain they take turns, since one that pauses itself overtakes nothing.
         return dict(found[schedule.is_reversed :: 2] or found)
 
-    def _fault(self, overrun: Overrun, kernels: list[SecondBuild], operands: list[str]) -> KernelFaultError:
-        kernel = next(each for each in kernels if each.number == overrun.kernel)
-        verb, place = kernel.rewritten.sites[overrun.site].what, self.place(kernel, overrun.site)
-        if verb == READS_OPERAND:
-            side = "before its start" if overrun.offset < 0 else "past its end"
+    def _fault(self, violation: Violation, kernels: list[SecondBuild], operands: list[str]) -> KernelFaultError:
+        kernel = next(each for each in kernels if each.number == violation.kernel)
+        site, place = kernel.rewritten.sites[violation.site], self.place(kernel, violation.site)
+        offset, where = violation.offset, violation.where
+        if site.checked is Checked.MASK:
             lines = [
-                f"the kernel reads outside {operands[overrun.where]}",
-                f"a thread reads {abs(overrun.offset)} bytes {side}, {place}",
+                "a lane takes part in a warp's operation whose mask leaves it out",
+                f"lane {offset} gives the mask {where:#010x}, {place}",
+                "name each lane that gets there in the mask, or keep the others away; CUDA leaves this undefined",
+            ]
+        elif site.checked is Checked.OPERAND:
+            lines = [
+                f"the kernel reads outside {operands[where]}",
+                f"a thread reads {abs(offset)} bytes {'before its start' if offset < 0 else 'past its end'}, {place}",
                 "guard the load, even if its value is not used; memory there need not be mapped",
             ]
         else:
+            is_shared = site.checked is Checked.SHARED
             lines = [
-                f"the kernel {verb} outside its shared memory",
-                f"a thread {verb} at byte {overrun.offset} of an array of {overrun.where} bytes, {place}",
-                "guard the access, or enlarge the array or the launch's shared memory",
+                f"the kernel {site.what} outside {'its shared memory' if is_shared else 'a private array'}",
+                f"a thread {site.what} at byte {offset} of an array of {where} bytes, {place}",
+                "guard the access, or enlarge the array" + (" or the launch's shared memory" if is_shared else ""),
             ]
-        return KernelFaultError("out-of-bounds", "\n".join(lines))
+        return KernelFaultError("race" if site.checked is Checked.MASK else "out-of-bounds", "\n".join(lines))
 
 
 def _extents(operands: Mapping[str, Placed]) -> dict[str, Extent]:
+    """Return where each operand lies, lowest first."""
     found = {}
     for placed in operands.values():
         if (block := placed.buffer.block) and (start := block.address) is not None:
             end = start + block.nbytes
             found[placed.name] = Extent(start - block.before, start, end, end + block.after)
-    return found
+    return dict(sorted(found.items(), key=lambda item: item[1]))

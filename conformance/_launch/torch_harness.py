@@ -4,7 +4,7 @@ import contextlib
 import math
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import replace
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,20 +13,18 @@ from kernelgate._declare.kernel import Kernel
 from kernelgate._launch.buffers import Layout, row_count
 from kernelgate._launch.harness import Conditions, Harness, by_output, user_code
 from kernelgate._launch.heartbeat import Heartbeat
+from kernelgate._launch.native_watch import NativeWatch
 from kernelgate._launch.outputs import Stored, StoredRows
 from kernelgate.receipts._format.digest import sha256_of
 from kernelgate.references._formats import Array
 from kernelgate.references._protocol import Shape
 from kernelgate.runners._api.device import Block, Traced
-from kernelgate.runners._api.host_code import HostActivity, LibraryDevice
 from kernelgate.runners._api.limits import require_fit
 from kernelgate.runners._drivers.torch import loaded_code, profiler, streams, tensors
 from kernelgate.runners._drivers.torch.compiled import Compilations
 from kernelgate.runners._drivers.torch.device import TorchDevice
-from kernelgate.runners._drivers.torch.native_launches import NativeLaunches, cuda_extensions
 from kernelgate.runners._drivers.torch.switches import Switches
-from kernelgate.runners._errors import StaleProcessError, UnavailableError
-from kernelgate.runners._images.symbols import name_of
+from kernelgate.runners._errors import StaleProcessError
 from kernelgate.runners._memory.gathered import GatheredInput, Input
 
 # What PyTorch's own allocators promise on the CPU.
@@ -43,14 +41,11 @@ class TorchHarness(Harness):
     takes_returned_outputs = True
     #: The switches that kernels have changed in this process's earlier checks.
     _changed_here: ClassVar[set[str]] = set()
-    #: Whether PyTorch's profiler has run here. It keeps CUPTI, which takes only one subscriber.
-    _has_profiled: ClassVar[bool] = False
 
     def __init__(self, kernel: Kernel, variant: Mapping[str, Any], device: TorchDevice, heartbeat: Heartbeat) -> None:
         super().__init__(kernel, variant, device, heartbeat)
         if device.info.backend == "cuda":
             self.stream_modes = ("stream", "graph")
-            self.tracer = "PyTorch's profiler"
         self._switches = Switches()
         self._compilations = Compilations(self._on_compile)
         self._is_new_check = True
@@ -63,8 +58,10 @@ class TorchHarness(Harness):
         self._binaries: dict[str, bytes] = {}
         self._recording: list[Traced] | None = None
         self._has_launched = False
-        self._native = NativeLaunches()
-        self._watcher: LibraryDevice | None = None
+
+    @cached_property
+    def _native(self) -> NativeWatch:
+        return NativeWatch(self.device, self.scheduling, is_in_worker=self.is_in_worker)
 
     def trace(self, shape: Shape) -> list[Traced]:
         """Run the launcher on zeros, and list its Triton launches. No others can be seen."""
@@ -87,7 +84,12 @@ class TorchHarness(Harness):
 
     def list_kernels(self, launch: Callable[[], object]) -> None:
         if self._kernels_run is None:
-            self._kernels_run, self._is_profiling = [], True
+            self._kernels_run = []
+            # The profiler would keep CUPTI, which takes only one subscriber, from the schedules.
+            if self.scheduling is not None:
+                self._kernels_run = profiler.listed(self._native.names_launched_by(launch))
+                return
+            self._is_profiling = True
             try:
                 launch()
             finally:
@@ -96,10 +98,8 @@ class TorchHarness(Harness):
     def release(self) -> None:
         super().release()
         self._held, self._is_new_check = {}, True
-        if self._has_launched and self.scheduling is not None:
-            self.scheduling.is_wanted = False
-        if self._watcher is not None:
-            self._watcher.stop_watching()
+        if self._has_launched:
+            self._native.release()
         self._compilations.release()
         self._switches.release()
         self._changed_here.update(self._switches.changed())
@@ -154,14 +154,12 @@ class TorchHarness(Harness):
         where = tuple(sorted(shape.items()))
         scope = where if shape in self.kernel.served and not conditions.is_generalised else _EDGE_SHAPES
         try:
-            watching = loaded_code.watching_triton(
-                self._on_triton_launch, self.scheduling.see if self.scheduling else None
-            )
+            watching = loaded_code.watching_triton(self._on_triton_launch, self._native.see_in_triton)
             with (
                 self._time_limit(),
                 self._own_state(scope, where),
                 watching,
-                self._watching_native(conditions),
+                contextlib.nullcontext() if conditions.stream else self._native.watching(where),
                 user_code(),
             ):
                 returned = self.device.call(lambda: self._launch(arguments, conditions))
@@ -175,46 +173,6 @@ class TorchHarness(Harness):
             own = [name for name in wanted if not any(operand.shares_storage(named[name]) for operand in given)]
             self._held = {name: tensors.Held(named[name]) for name in own}
         return stored
-
-    @contextlib.contextmanager
-    def _watching_native(self, conditions: Conditions) -> Iterator[None]:
-        """Let the schedules hear of the kernels of extensions and of `torch.compile`, and swap them.
-
-        These launches also stand in for the profiler's list, since the two cannot share a process.
-        """
-        with contextlib.ExitStack() as stack:
-            scheduling, activity = self.scheduling, None if conditions.stream else self._start_watch(stack)
-            self._is_profiling &= activity is None
-            yield
-        if scheduling is None or activity is None:
-            return
-        if self._kernels_run == []:
-            self._kernels_run = profiler.listed(name_of(launch.traced.name) for launch in activity.launches)
-        previous = None
-        for launch in activity.launches if scheduling.is_wanted else ():
-            if original := self._native.original_of(launch):
-                # Only a kernel with a second build can be overtaken.
-                geometry = launch.traced.geometry
-                scheduling.see(original, replace(geometry, is_dependent=geometry.is_dependent and bool(previous)))
-            previous = original
-
-    def _start_watch(self, stack: contextlib.ExitStack) -> HostActivity | None:
-        scheduling = self.scheduling
-        if scheduling is None or not (scheduling.is_wanted or self._is_profiling):
-            return None
-        if scheduling.why_unheard or not (self._compilations.is_used or cuda_extensions()):
-            return None
-        if self._has_profiled and self.is_in_worker:
-            if not self._is_profiling:
-                raise StaleProcessError("PyTorch's profiler has subscribed to CUPTI in this process")
-            return None
-        swaps = {handle: build.handle for handle, build in scheduling.swapped.items()}
-        try:
-            self._watcher = self.device.watcher
-            return stack.enter_context(self._watcher.watching(lambda _: None, swaps))
-        except UnavailableError as error:
-            scheduling.why_unheard = str(error)
-            return None
 
     @contextlib.contextmanager
     def _time_limit(self) -> Iterator[None]:
@@ -253,16 +211,16 @@ class TorchHarness(Harness):
 
     def _launch(self, arguments: Mapping[str, Any], conditions: Conditions) -> Any:
         if self.device.info.backend != "cpu":
-            self._poison_shared(conditions, self.device.limits.shared_bytes)
+            with self._native.unwatched():
+                self._poison_shared(conditions, self.device.limits.shared_bytes)
         if self._is_profiling:
-            TorchHarness._has_profiled = True
             returned: list[Any] = []
             self._kernels_run = profiler.kernels_run_by(
                 lambda: returned.append(self._call_launcher(arguments)), self.device.handle
             )
             return returned[0]
         if conditions.stream is None:
-            return self._call_launcher(arguments)
+            return self._call_launcher({**arguments, "scratch": self._native.unwatched()(arguments["scratch"])})
         run = streams.on_side_stream if conditions.stream == "stream" else streams.through_graph
         return run(self._call_launcher, arguments)
 

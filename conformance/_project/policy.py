@@ -21,7 +21,10 @@ from kernelgate.receipts._text import decode_text
 
 VERSION = 1
 
-_KEYS = ("version", "paths", "exclude", "backends", "gates", "chips", "require", "external", "signers", "waivers")
+_KEYS = (
+    *("version", "paths", "exclude", "backends", "gates", "chips"),
+    *("require", "require_race_check", "external", "signers", "waivers"),
+)
 _WAIVER_KEYS = ("kernel", "reason", "gate", "backend", "chip", "variant", "outcome", "until")
 # Enough of a hash to tell one allowed signer from another, without putting a name in a receipt.
 _SIGNER_DIGITS = 12
@@ -63,6 +66,8 @@ class Policy:
     main: Requirement | None = field(default_factory=Requirement)
     #: What `require` adds.
     more: tuple[Requirement, ...] = ()
+    #: Whether gate 2 counts as unproven where its check for races is not complete.
+    requires_race_check: bool = False
     paths: tuple[str, ...] = (".",)
     exclude: tuple[str, ...] = ()
     external: tuple[str, ...] = ()
@@ -166,12 +171,15 @@ def _parse(settings: Json, name: str, root: Path) -> Policy:
         chips=_texts(table, "chips", origin),
     )
     signers = table.get("signers")
+    if not isinstance(requires_race_check := table.get("require_race_check", False), bool):
+        raise InputError(f"{origin}.require_race_check must be true or false")
     return Policy(
         name=name,
         root=root,
         settings=settings,
         main=on_named_targets(main, more),
         more=tuple(more),
+        requires_race_check=requires_race_check,
         paths=tuple(_inner_path(path, f"{origin}.paths") for path in _texts(table, "paths", origin)) or (".",),
         exclude=tuple(_inner_path(path, f"{origin}.exclude") for path in _texts(table, "exclude", origin)),
         external=_texts(table, "external", origin),

@@ -56,7 +56,6 @@ class Checker:
         self._settings = settings
         self._is_worker = is_worker
         #: The tools that have watched launches in this process. CUPTI takes only one subscriber.
-        self._tracers: set[str] = set()
         self.heartbeat = heartbeat
         self._devices: dict[tuple[str, str], Device] = {}
         self._spares: dict[tuple[str, str, int], Device] = {}
@@ -140,7 +139,6 @@ class Checker:
                 variants = kernel.replaces.variant_values
                 variant = request.variant if request.variant in variants else next(iter(variants))
                 harnesses.append(self.harness(kernel.replaces, variant, request.backend))
-            self._claim_tracer(harnesses)
             context = CheckContext(
                 harness=harnesses[0],
                 seed=self._settings.seed,
@@ -209,24 +207,14 @@ class Checker:
 
         return CollectiveChecker(self._settings, self.heartbeat)
 
-    def _claim_tracer(self, harnesses: Sequence[Harness]) -> None:
-        """Ask for a new worker if another tool has watched launches in this one."""
-        wanted = {harness.tracer for harness in harnesses if harness.tracer}
-        if self._is_worker and wanted and self._tracers not in (set(), wanted):
-            raise StaleProcessError("another tool has subscribed to CUPTI in this process")
-        self._tracers |= wanted
-
     def _list_kernels(self, context: CheckContext) -> None:
         """Launch the largest served shape once more, to record what it runs. Nothing here fails a check."""
         harness, kernel = context.harness, context.kernel
-        # A library in `replaces` brings a second tracer.
-        can_trace = harness.tracer is None or (self._is_worker and len(self._tracers) == 1)
         # If the profiler kills the worker, the check is run again without trials.
         if (
             context.is_control
             or context.device_lost
             or context.unheld
-            or not can_trace
             or (self._is_worker and not harness.allows_trials)
         ):
             return

@@ -6,8 +6,8 @@ those that only say that the kernel did not run, such as `compile-error`. There 
 - gate 2's values that cancel, and the poison in shared memory;
 - Oclgrind's check, where it is installed and an OpenCL source names local memory;
 - CUDA's schedules, for sources, Triton and libraries, with more where the files name asynchronous copies or dependent
-  launches;
-- `torch.compile` in gate 3, where a kernel's files name it;
+  launches; for PyTorch, also those of a kernel that C++ launches;
+- `torch.compile` in gates 2 and 3, where a kernel's files name it;
 - the sizes past the served ones, for sources, where a batch or an operand is near its limit;
 - gate 4's one-hot row, in a run that tries one.
 

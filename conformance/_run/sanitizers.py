@@ -23,6 +23,7 @@ from kernelgate._judge.check import Finding, GateResult
 from kernelgate._judge.request import CheckReply, Request
 from kernelgate._run.worker import Worker
 from kernelgate.receipts._format.outcomes import Outcome
+from kernelgate.runners._api.device import Capability
 from kernelgate.runners._oclgrind import simulator
 
 _OWN_REASONS = ("race", "uninitialised")
@@ -101,7 +102,7 @@ def sanitizer_for(backend: str) -> Sanitizer | None:
 
 def needs_sanitizer(fault: InjectedFault) -> bool:
     """Tell whether a control goes with the sanitized check of `--kg-deep`, and not with the usual one."""
-    return fault.reason in _OWN_REASONS and CheckFeature.RACE_CHECK not in fault.needs
+    return fault.reason in _OWN_REASONS and fault.needs.isdisjoint({CheckFeature.RACE_CHECK, Capability.SCHEDULES})
 
 
 def why_missing(sanitizer: Sanitizer) -> str | None:

@@ -34,7 +34,9 @@ class _Ending(NamedTuple):
         return cls(row.id, row.outcome, f"{row.detail} ({words})" if words else row.detail, row.rank)
 
 
-def check_passed(receipt: Receipt, evidence: Evidence, waivers: Waivers | None) -> None:
+def check_passed(
+    receipt: Receipt, evidence: Evidence, waivers: Waivers | None, *, needs_race_check: bool = False
+) -> None:
     """Add a problem for everything that keeps a receipt from passing.
 
     `waivers` is given when coverage is checked too. What this receipt did not run may then be in another, or waived.
@@ -48,7 +50,10 @@ def check_passed(receipt: Receipt, evidence: Evidence, waivers: Waivers | None) 
         # Coverage requires the kernels of a skipped module like any others.
         run_problems = [each for each in run_problems if each.kind != MODULE_SKIPPED]
         controls = [each for each in controls if each.outcome == ControlOutcome.MISSED or _is_needed(each, receipt)]
-        checks = [each for result in evidence.by_receipt[receipt] for each in _unexcused(result, evidence, waivers)]
+        results = evidence.by_receipt[receipt]
+        checks = [each for result in results for each in _unexcused(result, evidence, waivers)]
+        if needs_race_check:
+            checks += [each for result in results for each in _without_race_check(result, waivers)]
     receipt.problems += [Problem(Question.PASSED, each.kind, each.message) for each in run_problems]
     receipt.problems += _problems(map(_Ending.of, controls), "control", prefix="control ")
     if shows_nothing(predicate):
@@ -92,6 +97,20 @@ def _unexcused(result: Result, evidence: Evidence, waivers: Waivers) -> list[_En
         detail = f"{gap.chip}: {on_chip.detail}" if on_chip else check.detail
         endings.append(_Ending(check.id, gap.outcome, detail, check.rank))
     return endings
+
+
+def _without_race_check(result: Result, waivers: Waivers) -> Iterator[_Ending]:
+    """Count a check as unproven if it left out some of its check for races, and update `result` to match."""
+    check = result.check
+    if not check.race_gap or check.id in result.receipt.outdated_checks:
+        return
+    target = result.receipt.predicate.target_of(check)
+    if waivers.excuse(Gap(result.cell.kernel, Outcome.UNPROVEN, check.gate, check.backend, target, check.variant)):
+        result.is_waived = True
+    else:
+        result.is_accepted = False
+        detail = f"the policy requires a complete check for races: {check.race_gap}"
+        yield _Ending(check.id, Outcome.UNPROVEN, detail, check.rank)
 
 
 def _ran_elsewhere(gap: Gap, result: Result, evidence: Evidence) -> bool:

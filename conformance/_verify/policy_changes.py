@@ -59,6 +59,8 @@ def _requirements(base: Policy, head: Policy) -> Iterator[str]:
             still = still | _main_gates(head)
         if dropped := gates - still:
             yield f"the policy no longer requires {list_gates(dropped)} on {target}"
+    if base.requires_race_check and not head.requires_race_check:
+        yield "the policy no longer requires a complete check for races"
 
 
 def _new_targets(base: Policy, head: Policy) -> Iterator[str]:

@@ -95,6 +95,8 @@ class VerifyReport:
             checks = [check for receipt in self._receipts for check in receipt.predicate.checks]
             if known := sum(check.outcome == Outcome.KNOWN for check in checks):
                 yield f"{known} with known findings"
+            if unchecked := sum(bool(check.race_gap) for check in checks):
+                yield f"{unchecked} without a complete check for races"
         elif question == Question.FRESH:
             outside = {name for receipt in self._receipts for name, _ in receipt.subjects("external")}
             if outside:

@@ -1,4 +1,4 @@
-// A sum through a tile of four. Neither fault changes an output on any device, so only the race check can see it.
+// A sum through a tile of four. No fault changes an output on any device, so only the race check can see it.
 __kernel void tiled_sum(__global const float* x, __global float* y, int n, __local volatile float* tile) {
     const int row = get_group_id(0), item = get_local_id(0);
     float sum = 0;
@@ -15,5 +15,13 @@ __kernel void tiled_sum(__global const float* x, __global float* y, int n, __loc
         (void)tile[3 - item];
 #endif
     }
+#ifdef FAULT_READS_PAST_ARRAY
+    volatile float own[2] = {0, 0};
+    (void)own[n / 4];
+#endif
+#ifdef FAULT_READS_PAST_OPERAND
+    // A source with vector pointers gets aligned buffers, so no unmapped page comes right after these 8 bytes.
+    (void)((__global volatile const float*)(__global const float4*)y)[2];
+#endif
     if (item == 0) y[row] = sum;
 }

@@ -115,6 +115,8 @@ def relayed_sum(image: Any, x: Any, y: Any, rows: int, n: int) -> None:
     controls=[
         fault("local_tile_reused", 2, "race", "LACKS_BARRIER", needs=TO_RUN_OCLGRIND),
         fault("read_past_local_memory", 2, "out-of-bounds", "READS_PAST_TILE", needs=TO_RUN_OCLGRIND),
+        fault("read_past_a_private_array", 2, "out-of-bounds", "READS_PAST_ARRAY", needs=TO_RUN_OCLGRIND),
+        fault("read_into_padding", 2, "out-of-bounds", "READS_PAST_OPERAND", needs=TO_RUN_OCLGRIND),
     ],
 )
 def tiled_sum(image: Any, x: Any, y: Any, rows: int, n: int) -> None:

@@ -18,7 +18,24 @@ KERNEL(reuse_slot) {
     if (threadIdx.x == 0) slot = 0;
 }
 
+KERNEL(store_from_all) {
+    __shared__ volatile float slot;
+    if (threadIdx.x == 0) slot = 0;
+    __syncthreads();
+    if (threadIdx.x == 0) dawdle(), slot = *x;
+    const float value = slot;
+    if (threadIdx.x == 0 || (is_wrong && threadIdx.x == 32)) *y = value;
+}
+
 // One warp.
+KERNEL(shuffle) {
+    float value = *x;
+    // A constant mask costs no instruction while the lanes are together.
+    if (is_wrong) asm volatile("shfl.sync.idx.b32 %0, %0, 0, 31, 0xfffffffd;" : "+f"(value));
+    else asm volatile("shfl.sync.idx.b32 %0, %0, 0, 31, 0xffffffff;" : "+f"(value));
+    if (threadIdx.x == 0) *y = value;
+}
+
 KERNEL(pass_to_lane) {
     __shared__ volatile float slots[32];
     slots[threadIdx.x] = 0;
@@ -61,6 +78,16 @@ KERNEL(read_slot) {
     const float unused = slots[1 + is_wrong];
     *y = slots[0];
 }
+
+// The optimiser drops the last store, and the array.
+template <int COUNT> static __device__ float through_array(const float* x) {
+    float own[4];
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) own[i] = *x;
+    return own[1];
+}
+
+KERNEL(write_array) { *y = is_wrong ? through_array<5>(x) : through_array<4>(x); }
 
 KERNEL(read_operand) {
     const float unused = ((const volatile float*)x)[32 * is_wrong];

@@ -30,10 +30,13 @@ def _declare(fault: str, name: str, sizes: tuple[int, int], *needs: Need, reason
 
 
 _declare("barrier_hidden_by_timing", "reuse_slot", (1, 64))
+_declare("result_stored_by_all", "store_from_all", (1, 64))
+_declare("lane_outside_its_mask", "shuffle", (1, 32), reason="race")
 _declare("lanes_trusted", "pass_to_lane", (1, 32))
 _declare("order_of_blocks_trusted", "clear_then_fill", (2, 1))
 _declare("fence_left_out", "hand_over", (2, 1))
 _declare("read_past_shared_memory", "read_slot", (1, 1), reason="out-of-bounds")
+_declare("write_past_a_private_array", "write_array", (1, 1), reason="out-of-bounds")
 # A deep run puts an unmapped page there.
 _declare("read_past_an_operand", "read_operand", (1, 1), CheckFeature.WORKER, reason="out-of-bounds")
 _declare("copy_not_awaited", "copy_small", (1, 1), Capability.ASYNC_COPIES, CheckFeature.ASYNCHRONOUS_WORK)

@@ -28,6 +28,7 @@ _NEEDS: dict[str, Needs] = {
     "shared_slot_trusted": TO_READ_SHARED_POISON,
     "variance_off_within_drift": TO_TRY_ONE_HOT_ROWS,
     "barrier_hidden_by_timing": TO_SCHEDULE,
+    "barrier_hidden_in_a_graph": TO_SCHEDULE,
     "spare_kernel": [CheckFeature.UNLAUNCHED_IS_ERROR],
 }
 
@@ -60,6 +61,18 @@ def _staged_sum(lib: Any, x: Any, y: Any, rows: int, n: int, stream: Any, fault:
 
 def _relay(lib: Any, x: Any, y: Any, stream: Any, fault: str = "") -> None:
     lib.relay(x, y, stream, fault)
+
+
+def _relay_in_graph(lib: Any, x: Any, y: Any, stream: Any, fault: str = "") -> None:
+    from cuda.bindings import driver
+
+    driver.cuStreamBeginCapture(int(stream), driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    _relay(lib, x, y, stream, fault and "barrier_hidden_by_timing")
+    _, graph = driver.cuStreamEndCapture(int(stream))
+    _, executable = driver.cuGraphInstantiate(graph, 0)
+    driver.cuGraphLaunch(executable, int(stream))
+    driver.cuGraphExecDestroy(executable)
+    driver.cuGraphDestroy(graph)
 
 
 def _largest_sum(lib: Any, device: Any, x: Any, y: Any, rows: int, n: int, stream: Any, fault: str = "") -> None:
@@ -134,6 +147,8 @@ def _declare_for_gpu(backend: str, chip: str, limits: Mapping[str, str]) -> None
     declare(_row_sum, _ROW_SUM, 2, {"launch_on_default_stream": "stream"}, small)
     declare(_staged_sum, _ROW_SUM, 2, {"shared_slot_trusted": "reads-poison", "barrier_left_out": "race"}, small)
     declare(_relay, _ROW_SUM, 2, {"barrier_hidden_by_timing": "order-dependent"}, {"rows": 1, "n": 1})
+    if backend == "cuda":
+        declare(_relay_in_graph, _ROW_SUM, 2, {"barrier_hidden_in_a_graph": "order-dependent"}, {"rows": 1, "n": 1})
     declare(_row_sum, _ROW_SUM, 3, {"launch_error_swallowed": "threads"}, small)
     limits = {
         "too_many_threads": "threads",

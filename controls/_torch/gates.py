@@ -12,9 +12,12 @@ from unittest import mock
 
 import kernelgate as kg
 from kernelgate import references as ref
+from kernelgate._declare.options import CheckFeature
+from kernelgate.controls._library.build import library_here
 from kernelgate.controls._shared import (
     TO_READ_SHARED_POISON,
     TO_SCHEDULE,
+    TO_SCHEDULE_NATIVELY,
     TO_TOUCH_A_PAGE,
     TO_TRY_ONE_HOT_ROWS,
     TO_USE_DYNAMO,
@@ -23,6 +26,9 @@ from kernelgate.controls._shared import (
     one_batch,
     only,
 )
+from kernelgate.runners._api.device import Address
+from kernelgate.runners._libraries.calls import lib_of
+from kernelgate.runners._libraries.loading import load
 
 _turns = itertools.count()
 _ONLY_ON = {"stream": "cuda", "graph": "cuda", "grid": "cuda"}
@@ -34,6 +40,8 @@ _NEEDS: dict[str, Needs] = {
     "miscompiled_past_the_recompile_limit": TO_USE_DYNAMO,
     "backend_error_suppressed": TO_USE_DYNAMO,
     **dict.fromkeys(_RACES, TO_SCHEDULE),
+    "barrier_left_out_in_an_extension": (*TO_SCHEDULE_NATIVELY, CheckFeature.CONTROL_LIBRARY),
+    "barrier_left_out_under_inductor": (*TO_SCHEDULE_NATIVELY, *TO_USE_DYNAMO),
 }
 
 
@@ -192,8 +200,48 @@ def _triton_relay(x: Any, y: Any, fault: str = "") -> None:
     relay[2,](x, y, x.new_zeros(66), RACES[fault], num_warps=2)
 
 
+def _inductor_relay(x: Any, y: Any, fault: str = "") -> None:
+    import torch
+
+    with torch._dynamo.config.patch(disable=False), torch.compiler.set_stance("default"):
+        _compile_relay(bool(fault))(x, y)
+
+
+@cache
+def _compile_relay(is_wrong: bool) -> Any:
+    import torch
+    from torch._inductor import config
+
+    from kernelgate.controls._torch.triton_races import RACES, relay
+
+    race = RACES["barrier_left_out" if is_wrong else ""]
+
+    def launch(x: Any, y: Any) -> None:
+        relay[2,](x, y, x.new_zeros(66), race, num_warps=2)
+
+    # So it is launched from C++, as the kernels are that Inductor writes.
+    option = "static_launch_user_defined_triton_kernels"
+    with mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="0"):
+        return torch.compile(
+            launch, options={"compile_threads": 1} | ({option: True} if hasattr(config, option) else {})
+        )
+
+
+def _extension_relay(x: Any, y: Any, fault: str = "") -> None:
+    import torch
+
+    pointers = (x.data_ptr(), y.data_ptr(), torch.cuda.current_stream().cuda_stream)
+    _library().relay(*map(Address, pointers), fault and "barrier_hidden_by_timing")
+
+
+@cache
+def _library() -> Any:
+    """Load the library runner's controls, whose kernels are found as an extension's are."""
+    return lib_of(load(library_here("cuda")))
+
+
 _ROW_SUM, _ROW_MAX = ref.row_sum(dtype="f32"), ref.row_max(dtype="f32")
-_SMALL, _BATCH = {"rows": 2, "n": 8}, {"rows": 128, "n": 8}
+_SCALAR, _SMALL, _BATCH = {"rows": 1, "n": 1}, {"rows": 2, "n": 8}, {"rows": 128, "n": 8}
 
 
 def _declare_nonfinite() -> None:
@@ -223,6 +271,8 @@ def _declare_repeat() -> None:
     _declare(_staged_sum, _ROW_SUM, 2, {"shared_slot_trusted": "reads-poison"}, _SMALL, backends=["cuda"])
     narrowed = ref.row_sum(dtype="f32", dtypes={"y": "bf16"})
     _declare(_narrowed_sum, narrowed, 2, {"arrival_order_behind_16_bits": "unrepeatable"}, _SMALL)
+    native = {"barrier_left_out_in_an_extension": "order-dependent"}
+    _declare(_extension_relay, _ROW_SUM, 2, native, _SCALAR, dims=None, backends=["cuda"])
 
 
 def _declare_kept_state() -> None:
@@ -250,7 +300,9 @@ def _declare_sums() -> None:
 
 def _declare_triton() -> None:
     races = dict.fromkeys(_RACES, "order-dependent")
-    _declare(_triton_relay, _ROW_SUM, 2, races, {"rows": 1, "n": 1}, dims=None, backends=["cuda"])
+    _declare(_triton_relay, _ROW_SUM, 2, races, _SCALAR, dims=None, backends=["cuda"])
+    compiled = {"barrier_left_out_under_inductor": "order-dependent"}
+    _declare(_inductor_relay, _ROW_SUM, 2, compiled, _SCALAR, dims=None, backends=["cuda"])
     limits, served = (
         {"too_many_groups": "grid", "too_much_shared_memory": "shared-memory"},
         {"m": 128, "n": 128, "k": 512},

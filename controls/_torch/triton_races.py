@@ -9,12 +9,11 @@ import triton.language as tl
 RACES = {"": 0, "barrier_left_out": 1, "order_of_programs_trusted": 2, "release_left_out": 3}
 
 
-def _dawdle(word: tl.tensor, turns: tl.tensor) -> None:
+# Inductor copies the functions' text, so each must be called by the name in its `def`.
+@triton.jit  # type: ignore[untyped-decorator]
+def dawdle(word: tl.tensor, turns: tl.tensor) -> None:
     for _ in range(turns):
         tl.load(word, volatile=True)
-
-
-dawdle = triton.jit(_dawdle)
 
 
 def _relay(x: tl.tensor, y: tl.tensor, words: tl.tensor, race: tl.tensor) -> None:

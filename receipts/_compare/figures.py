@@ -5,7 +5,7 @@ from statistics import fmean
 
 from kernelgate.receipts._compare.changes import Change, from_to, improvement, note, regression
 from kernelgate.receipts._format.digest import Json
-from kernelgate.receipts._format.metrics import ChipResult, FunctionUsage, Metrics
+from kernelgate.receipts._format.metrics import ChipResult, FunctionUsage, Metrics, RaceState
 from kernelgate.receipts._format.outcomes import Outcome
 from kernelgate.receipts._format.rows import CheckRow
 
@@ -130,6 +130,8 @@ def _margins(old: Metrics, new: Metrics) -> Iterator[Change]:
 
 
 def _coverage(old: Metrics, new: Metrics) -> Iterator[Change]:
+    if old.race_check == RaceState.COMPLETE and new.lacks_race_check:
+        yield regression("races no longer fully checked", new.race_gap)
     if new.refused > old.refused:
         yield regression("more shapes refused", f"{old.refused} -> {new.refused}")
     elif new.refused < old.refused:

@@ -1,5 +1,7 @@
 """The part of a check's `figures` that `show`, `diff` and `verify` read. A gate may record more."""
 
+from enum import StrEnum
+
 from msgspec import Struct
 
 from kernelgate.receipts._format.outcomes import Outcome
@@ -37,6 +39,14 @@ class ChipResult(Struct, kw_only=True):
     functions: dict[str, FunctionUsage] = {}
 
 
+class RaceState(StrEnum):
+    """How far gate 2's check for races got."""
+
+    COMPLETE = "complete"
+    PARTIAL = "partial"
+    NOT_RUN = "not run"
+
+
 class Metrics(Struct, kw_only=True):
     """What a gate measured. Each gate records only some of these.
 
@@ -46,6 +56,7 @@ class Metrics(Struct, kw_only=True):
     `regrouped` tells whether the error bounds were the wider ones, for a kernel that is not the formula as written.
     `functions` has the launches on the device, and `chips` those on each target chip.
     `unlaunched` has the kernels that no declaration launches, by file.
+    `race_check` is a `RaceState`, or null where there was nothing to check. `race_gap` says what it left out, and why.
     """
 
     outputs: int = 0
@@ -62,3 +73,9 @@ class Metrics(Struct, kw_only=True):
     chips: dict[str, ChipResult] = {}
     modules: dict[str, Outcome] | None = None
     unlaunched: dict[str, list[str]] = {}
+    race_check: str | None = None
+    race_gap: str = ""
+
+    @property
+    def lacks_race_check(self) -> bool:
+        return self.race_check not in (None, RaceState.COMPLETE)

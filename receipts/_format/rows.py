@@ -98,6 +98,13 @@ class CheckRow(_Row, kw_only=True, dict=True):
             return Metrics()
 
     @property
+    def race_gap(self) -> str:
+        """What a check that is accepted did not check for races. It is empty if that is nothing."""
+        if self.outcome not in (Outcome.PASS, Outcome.KNOWN) or not self.metrics.lacks_race_check:
+            return ""
+        return self.metrics.race_gap or self.detail
+
+    @property
     def worst_finding(self) -> FindingRecord | None:
         """The finding that matters most, of those that are not known."""
         unknown = (finding for finding in self.findings if not finding.known)

@@ -8,7 +8,7 @@ from kernelgate.receipts._format.predicate import GatesPredicate, Predicate
 from kernelgate.receipts._format.rows import LIMITS_GATE, CheckRow, FindingRecord
 from kernelgate.receipts._format.severities import severity_words
 from kernelgate.receipts._format.verdict import Blocker, blockers, check_blocker
-from kernelgate.receipts._text import counted
+from kernelgate.receipts._text import abridged, abridged_lines, counted
 
 # A SUMMARY line counts these only where there are some.
 _RARE_OUTCOMES = {
@@ -19,12 +19,14 @@ _RARE_OUTCOMES = {
 }
 # These stop gate 5 before it has checked any limit, so they are not counted as limit problems.
 _NOT_LIMITS = ("compile-error", "launcher-error", "crash", "timeout")
+_MOST_RACE_LINES, _MOST_NAMES = 5, 3
 
 
 def summary_lines(predicate: Predicate) -> Iterator[str]:
-    """Yield a SUMMARY line for each backend that has checks, or one that says there were none."""
+    """Yield a SUMMARY line for each backend that has checks, or one that says there were none, after any caveats."""
     if isinstance(predicate, GatesPredicate) and predicate.shard:
         yield f"SHARD {predicate.shard} of a run; it counts only with the others, in kernelgate verify"
+    yield from race_lines(predicate)
     for backend in dict.fromkeys(check.backend for check in predicate.checks):
         yield _summary(predicate, backend)
     if not predicate.checks:
@@ -77,6 +79,19 @@ def by_cause(entries: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
     for name, why in entries:
         names.setdefault(why, []).append(name)
     return [(", ".join(alike), why) for why, alike in names.items()]
+
+
+def race_lines(predicate: Predicate) -> list[str]:
+    """Name the kernels that gate 2 accepted without its whole check for races, in a line for each cause."""
+    titles = predicate.kernel_titles()
+    kernels: dict[tuple[str, str], dict[str, None]] = {}
+    for check in (check for check in predicate.checks if check.race_gap):
+        kernels.setdefault((check.backend, check.race_gap), {})[titles.get(check.kernel, check.kernel)] = None
+    lines = [
+        f"RACES not fully checked in {abridged(names, _MOST_NAMES)} on {backend}: {gap}"
+        for (backend, gap), names in kernels.items()
+    ]
+    return list(abridged_lines(lines, _MOST_RACE_LINES, " in the receipt"))
 
 
 def _summary(predicate: Predicate, backend: str | None) -> str:

@@ -154,6 +154,8 @@ class ReceiptView:
         if self.damage:
             return "This receipt was changed after it was written, so nothing in it is shown."
         checked = self._kernels_sentence()
+        if unchecked := {check.kernel for check in self.predicate.checks if check.race_gap}:
+            checked += f" Races were not fully checked in {counted_with_commas(len(unchecked), self.noun)}."
         faults = counted_with_commas(self.controls.total(), "planted fault")
         if missed := self.controls[ControlOutcome.MISSED]:
             return f"The checks missed {missed:,} of {faults}, so the run shows nothing. {checked}"

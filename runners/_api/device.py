@@ -40,6 +40,8 @@ class Capability(Enum):
     VECTOR_SUB_GROUPS = auto()
     #: It has a `Scheduler`.
     SCHEDULES = auto()
+    #: It can hear of the launches that C++ makes under PyTorch, as no profiler is in the way.
+    NATIVE_LAUNCHES = auto()
     #: It has `cp.async`.
     ASYNC_COPIES = auto()
     #: It has dependent launches and bulk copies.

@@ -36,6 +36,9 @@ class HostActivity:
     asked_about_device: bool = False
     #: Whether it replayed a graph, whose launches showed only when it was captured.
     replayed_graph: bool = False
+    #: The launches in those graphs, and whether there was one whose launches are not known or were not swapped.
+    replayed: list[HostLaunch] = field(default_factory=list)
+    has_unknown_graph: bool = False
     #: Whether its runtime still holds an error, which a later and faultless call would be blamed for.
     left_error: bool = False
     made_tensor_map: bool = False
@@ -60,7 +63,8 @@ class LibraryDevice(Device):
         """Record what host code does meanwhile, and wait for the device afterwards.
 
         `on_refusal` hears of a refused launch at once, since host code may answer one by ending the process.
-        `swaps` has the function that is launched in place of a kernel, by that kernel's `HostLaunch.handle`.
+        `swaps` has the function that is launched in place of a kernel, by that kernel's `HostLaunch.handle`. In a
+        graph, that happens when it is replayed.
         """
         yield HostActivity()
 

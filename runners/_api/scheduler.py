@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kernelgate.runners._ptx.rewriting import Rewritten
+from kernelgate.runners._ptx.rewriting import Rewritten, Written
 from kernelgate.runners._ptx.schedules import Extent, Overtaken, Schedule
 
 
@@ -20,8 +20,9 @@ class Original:
     ptx: Callable[[], Sequence[str]] = field(compare=False)
     #: Builds them again with their source lines, if they have none.
     ptx_with_lines: Callable[[], Sequence[str]] | None = field(default=None, compare=False)
-    #: Whether it is written thread by thread, as in CUDA C++ and not in Triton.
-    is_by_thread: bool = True
+    #: Builds them again with their private arrays left in memory, where that is quick.
+    unoptimised_ptx: Callable[[], Sequence[str]] | None = field(default=None, compare=False)
+    written: Written = Written.BY_THREAD
     #: What keeps it loaded.
     owner: object = field(default=None, compare=False)
 
@@ -31,19 +32,19 @@ class SecondBuild:
     """A kernel's second build. It takes the same launches, and shares the first one's variables."""
 
     original: Original
-    #: What `Schedule.only` and `Overrun` call it.
+    #: What `Schedule.only` and `Violation` call it.
     number: int
     handle: int
     rewritten: Rewritten
 
 
-class Overrun(NamedTuple):
-    """An access outside an array in shared memory, or a load outside an operand."""
+class Violation(NamedTuple):
+    """A failed check: an access outside an array or an operand, or a lane outside its mask."""
 
     site: int
-    #: From the array's start, or from the operand's nearer end.
+    #: From the array's start, or from the operand's nearer end. For a mask, it is the lane.
     offset: int
-    #: The array's bytes, or the operand's number.
+    #: The array's bytes, the operand's number, or the mask.
     where: int
     kernel: int
 
@@ -63,10 +64,10 @@ class Scheduler(ABC):
         overtaken: Mapping[SecondBuild, Overtaken],
         operands: Sequence[Extent],
     ) -> None:
-        """Set the schedule for one call of a launcher, and the operands whose loads it checks."""
+        """Set the schedule for one call of a launcher, and the operands whose loads it checks, lowest first."""
 
     @abstractmethod
-    def finish(self, kernels: Sequence[SecondBuild]) -> Overrun | None:
+    def finish(self, kernels: Sequence[SecondBuild]) -> Violation | None:
         """End that call, once the device is idle."""
 
     @abstractmethod

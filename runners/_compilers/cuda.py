@@ -5,6 +5,7 @@ import functools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +24,8 @@ _FROM_PTXAS = re.compile(r"^ptxas\b", re.MULTILINE)
 _ANSWER = re.compile(r"kernelgate_end\b.*\b1 error detected", re.DOTALL)
 _HOST_CODE = re.compile(r"JIT mode|__host__ function")
 _MISSING_HEADER = re.compile(r'(?:cannot|could not) open source file "([^"]+)"')
+# These run on registers after they have returned, so their operands cannot live in memory.
+_NEEDS_REGISTERS = re.compile(r"\b(wgmma|tcgen05)\.")
 
 #: NVRTC's error for each source and target that it has refused.
 _REFUSED: dict[tuple[str, ...], CompileError] = {}
@@ -64,6 +67,19 @@ def compile_source(source: Source, target: str, cache: Path, expression: str | N
     if expression is not None and expression not in module.kernels:
         raise CompileError(source.path.name, module.rejected.get(expression, f"{expression} is not a kernel"))
     return Binary(module.data, module.compiler, module.kernels[expression][0] if expression else None, module.ptx)
+
+
+def unoptimised_ptx(source: Source, target: str, cache: Path, expression: str | None = None) -> list[str]:
+    """Return PTX that has its lines, and its loops and private arrays as written. nvcc would take too long for that."""
+    if not _is_for_nvrtc(source, target):
+        return []
+    from kernelgate.runners._compilers import nvrtc
+
+    # The first still inlines, so that it is known which array a function is given.
+    options = ("--Ofast-compile=mid", "--generate-line-info") if nvrtc.release() >= (12, 9) else ("-G",)
+    plain = replace(source, options=(*source.options, *options))
+    ptx = nvrtc.compile_source(plain, source.target_for(target), cache, *filter(None, [expression])).ptx
+    return [] if _NEEDS_REGISTERS.search(ptx) else [ptx]
 
 
 def instances(source: Source, target: str, cache: Path) -> dict[str, Binary]:

@@ -7,6 +7,9 @@ from typing import NamedTuple
 from kernelgate.runners._api.device import Local, SubGroups, Triple
 from kernelgate.runners._sources.sources import Source
 
+#: The widest load that a kernel can make, less one.
+MOST_PADDING = 127
+
 
 class BufferOffset(NamedTuple):
     """A pointer argument: one of a job's buffers, and a byte offset into it."""
@@ -34,6 +37,10 @@ class Job:
     ignored: frozenset[str] = frozenset()
     #: Those of the real device, if the source may use them.
     sub_groups: SubGroups | None = None
+    #: The bytes after each buffer. A vector that starts within a buffer may be read whole, as on the device.
+    padding: int = MOST_PADDING
+    #: Whether the buffers are whole, and hold what the kernel would find, so that a read outside them is its fault.
+    checks_reads: bool = False
 
 
 class Fault(NamedTuple):
@@ -51,6 +58,8 @@ class Verdict:
     stopped: str = ""
     #: Whether it ran for a while before that, so that a fault in its first part would have shown.
     ran_in_part: bool = False
+    #: The padding with which a read that it stopped at may be right.
+    wants_padding: int = 0
     instructions: int = 0
     #: A hash of the buffers after the launch.
     digest: str = ""

@@ -84,7 +84,7 @@ def _launch(job: Job) -> str:
         table_buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, table.words.nbytes)
         source = sub_groups.with_sub_groups(job, _address_of(table_buffer, queue, job))
     kernel = cl.Kernel(opencl_c.build(queue, source, job.cache).program, job.name)
-    buffers = [cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, len(data)) for data in job.buffers]
+    buffers = [cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, len(data) + job.padding) for data in job.buffers]
     arguments = [_argument(each, buffers) for each in job.arguments]
     for index, argument in enumerate(arguments):
         kernel.set_arg(index, argument)
@@ -93,7 +93,7 @@ def _launch(job: Job) -> str:
 
     def run() -> None:
         for buffer, data in zip(buffers, job.buffers, strict=True):
-            cl.enqueue_copy(queue, buffer, data)
+            cl.enqueue_copy(queue, buffer, data + bytes(job.padding))
         cl.enqueue_nd_range_kernel(queue, kernel, items[:axes], job.threads[:axes]).wait()
 
     signal.setitimer(signal.ITIMER_PROF, job.seconds)
@@ -105,7 +105,7 @@ def _launch(job: Job) -> str:
     digest = hashlib.sha256()
     for buffer in buffers:
         cl.enqueue_copy(queue, contents := bytearray(buffer.size), buffer)
-        digest.update(contents)
+        digest.update(contents[: buffer.size - job.padding])
     return digest.hexdigest()
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from kernelgate.runners._oclgrind.accesses import Access, SourceLines, accesses_in, is_hand_over, is_right_idiom
-from kernelgate.runners._oclgrind.jobs import Fault, Job, Verdict
+from kernelgate.runners._oclgrind.jobs import MOST_PADDING, Fault, Job, Verdict
 
 #: The last line of a launch begins with one of these.
 FINISHED, STOPPED = "kernelgate finished: ", "kernelgate stopped: "
@@ -41,15 +41,27 @@ def read_verdict(log: Iterable[str], job: Job) -> Verdict:
             verdict.has_undecided_race = True
             if not hand_over and race[1] == "global" and is_hand_over(body, text, job.source):
                 hand_over = accesses_in(body)
-        elif invalid and invalid[3] not in ("local", "private"):
+        elif invalid and invalid[3] not in ("local", "private") and not _is_stray_read(invalid, job):
             # What it reads there is arbitrary, and could lead to a false report.
             verdict.stopped = f"{job.name} reaches past the {invalid[3]} memory that Oclgrind holds"
             verdict.ran_in_part = True
+            verdict.wants_padding = (
+                min(int(invalid[2]) - 1, MOST_PADDING) if _is_checked(invalid, job) else MOST_PADDING
+            )
         elif (fault := _fault(heading, accesses_in(body), text)) and fault.reason not in job.ignored:
             verdict.fault = fault
         if verdict.fault or verdict.stopped:
             break
     return verdict
+
+
+def _is_checked(invalid: re.Match[str], job: Job) -> bool:
+    return job.checks_reads and invalid[1] == "read" and "out-of-bounds" not in job.ignored
+
+
+def _is_stray_read(invalid: re.Match[str], job: Job) -> bool:
+    """Tell whether a read does not even start within a buffer, since the padding would hold the rest of it."""
+    return _is_checked(invalid, job) and int(invalid[2]) <= job.padding + 1
 
 
 def _reports(log: Iterable[str]) -> Iterator[tuple[str, str]]:
@@ -73,7 +85,7 @@ def _missing_fence(accesses: list[Access], text: SourceLines) -> Fault:
 
 
 def _fault(heading: str, accesses: list[Access], text: SourceLines) -> Fault | None:
-    """Word a report on local or private memory, a barrier or a copy. Return None for any other."""
+    """Word a report on an access, a barrier or a copy. Return None for any other."""
 
     def lines(*verbs: str) -> tuple[str, ...]:
         return tuple(f"{each.who} {verb}{text.place(each)}" for each, verb in zip(accesses, verbs, strict=False))
@@ -85,7 +97,8 @@ def _fault(heading: str, accesses: list[Access], text: SourceLines) -> Fault | N
         return Fault("race", "work-items race on local memory", (*lines(*(each.verb for each in accesses)), advice))
     if invalid := _INVALID.match(heading):
         verb = f"{invalid[1]}s"
-        summary = f"the kernel {verb} outside its {invalid[3]} memory"
+        what = f"{invalid[3]} memory" if invalid[3] in ("local", "private") else "buffers"
+        summary = f"the kernel {verb} outside its {what}"
         return Fault("out-of-bounds", summary, lines(f"{verb} {invalid[2]} bytes"))
     if heading.startswith("Work-group divergence detected"):
         what = "barrier" if "(barrier)" in heading else "asynchronous copy"

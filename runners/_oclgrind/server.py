@@ -57,6 +57,12 @@ def _confirmed(job: Job) -> Verdict:
 
 
 def _run(job: Job) -> Verdict:
+    """Run a launch with the least padding that its vectors need."""
+    verdict = _in_a_child(job)
+    return _run(replace(job, padding=verdict.wants_padding)) if verdict.wants_padding > job.padding else verdict
+
+
+def _in_a_child(job: Job) -> Verdict:
     ours, theirs = os.pipe()
     if not (child := os.fork()):
         try:

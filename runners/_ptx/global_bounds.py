@@ -4,12 +4,11 @@ A stray store changes a guard. A stray load whose value is thrown away leaves no
 """
 
 from kernelgate.runners._ptx.late_copies import is_small_copy, source_bytes
+from kernelgate.runners._ptx.pointers import outermost
 from kernelgate.runners._ptx.reading import Statement
-from kernelgate.runners._ptx.shared_bounds import outermost
+from kernelgate.runners._ptx.schedules import Checked
 from kernelgate.runners._ptx.writing import ADDRESS, IF, OTHER_WORD, WORD, Editor, call, test, wide_address
 
-#: What such a site is called.
-READS_OPERAND = "reads an operand"
 _IS_ON = "%kg_checks_loads"
 
 
@@ -25,7 +24,7 @@ def add_load_checks(editor: Editor) -> None:
         if is_small_copy(each):
             # One that only fills with zeros may name any address.
             lines += [source_bytes(editor, each), test("ne.u32", OTHER_WORD, 0, IF)]
-        site = editor.site(READS_OPERAND, each)
+        site = editor.check(Checked.OPERAND, "reads", each)
         editor.before[index] += [*lines, wide_address(each.addresses[-1]), call("check_load", (ADDRESS, site))]
 
 

@@ -57,7 +57,7 @@ def add_late_loads(editor: Editor) -> None:
             setting, arguments = _bulk_arguments(editor, each, *each.addresses[:2])
             site = editor.site("of the copy", each, Late.COPIES)
             editor.before[index] += [
-                f"{is_on} {setting} {editor.shared_address(each.addresses[2], OTHER_WORD)}",
+                f"{is_on} {setting} {editor.short_address(each.addresses[2], OTHER_WORD)}",
                 call("bulk_load", (OTHER_WORD, site, *arguments), OTHER_WORD),
                 test("ne.u32", OTHER_WORD, 0, IF),
             ]
@@ -79,7 +79,7 @@ def add_late_loads(editor: Editor) -> None:
 def _barrier(editor: Editor, statement: Statement) -> str:
     """Put the address of an instruction's mbarrier into `WORD`."""
     if statement.space is not None:
-        return editor.shared_address(statement.addresses[0], WORD)
+        return editor.short_address(statement.addresses[0], WORD)
     generic = wide_address(statement.addresses[0])
     return f"{generic} cvta.to.shared.u64 {ADDRESS}, {ADDRESS}; cvt.u32.u64 {WORD}, {ADDRESS};"
 
@@ -125,7 +125,7 @@ def source_bytes(editor: Editor, copy: Statement) -> str:
 def _small_arguments(editor: Editor, copy: Statement) -> tuple[str, list[object]]:
     """Return the instructions that set a call's arguments, and those arguments."""
     target, source, nbytes, *_ = copy.operands
-    setting = f"{editor.shared_address(target, WORD)} {wide_address(source)} {source_bytes(editor, copy)}"
+    setting = f"{editor.short_address(target, WORD)} {wide_address(source)} {source_bytes(editor, copy)}"
     return setting, [WORD, ADDRESS, nbytes, OTHER_WORD]
 
 
@@ -140,5 +140,5 @@ def _store_arguments(editor: Editor, copy: Statement) -> tuple[str, list[object]
 def _bulk_arguments(editor: Editor, copy: Statement, shared: str, other: str) -> tuple[str, list[object]]:
     tensor = _TENSOR.fullmatch(other)
     at = [each.strip() for each in tensor[2].split(",")] if tensor else [copy.operands[2]]
-    setting = f"{editor.shared_address(shared, WORD)} {wide_address(f'[{tensor[1]}]' if tensor else other)}"
+    setting = f"{editor.short_address(shared, WORD)} {wide_address(f'[{tensor[1]}]' if tensor else other)}"
     return setting, [WORD, ADDRESS, len(at) if tensor else 0, *at, *[0] * (_MOST_DIMENSIONS - len(at))]

@@ -16,9 +16,11 @@ from kernelgate.runners._ptx.writing import (
     Editor,
     call,
     test,
+    test_schedule,
 )
 
 _TURN, _HAS_PAUSED, _CYCLES = "%kg_turn", "%kg_has_paused", "%kg_cycles"
+_RESULT_PAUSES = "%kg_result_pauses"
 _ACCESSES = ("ld", "st", "atom", "red")
 TRIGGER, WAIT = "griddepcontrol.launch_dependents", "griddepcontrol.wait"
 # Only a lane that sleeps lets the others of its warp go on without it. Each pause is a 64th shorter than the last.
@@ -59,6 +61,22 @@ def add_pauses(editor: Editor, *, for_lanes: bool) -> None:
             editor.after[index].append(_pause(editor, "after the arrival", each, each.guard))
         elif each.is_a(TRIGGER):
             editor.after[index].append(_pause_for_dependents(editor, each))
+
+
+def add_late_results(editor: Editor) -> None:
+    """Let warps pause again, in the opposite order, between a read of shared memory and a store to global memory.
+
+    Otherwise a warp that reads too early also stores early, and one that has the right value stores over that.
+    """
+    editor.start.append(f".reg .b32 {_RESULT_PAUSES}; mov.u32 {_RESULT_PAUSES}, 0;")
+    has_read = False
+    for index, each in enumerate(editor.statements):
+        has_read |= each.is_a("ld") and each.space in ("shared", "shared::cta")
+        if has_read and each.is_a("st") and each.space in ("global", None):
+            site = editor.site("before the store", each, Late.RESULTS)
+            pause = call("pause_for_result", (_RESULT_PAUSES, site), _RESULT_PAUSES)
+            editor.before[index] += [test_schedule(Late.RESULTS, each.guard), pause]
+            has_read = False
 
 
 def add_early_trigger(editor: Editor) -> None:

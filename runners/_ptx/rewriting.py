@@ -3,9 +3,21 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from pathlib import Path
 
-from kernelgate.runners._ptx import global_bounds, late_copies, late_stores, modules, pauses, reading, shared_bounds
+from kernelgate.runners._ptx import (
+    alignment,
+    global_bounds,
+    lane_masks,
+    late_copies,
+    late_stores,
+    modules,
+    pauses,
+    private_bounds,
+    reading,
+    shared_bounds,
+)
 from kernelgate.runners._ptx.reading import NAME, Statement
 from kernelgate.runners._ptx.schedules import Late
 from kernelgate.runners._ptx.writing import Editor, Site
@@ -16,6 +28,17 @@ POINTER_TO = "kernelgate_pointer_to_"
 _HOPPER = 90
 # A multiprocessor is full of threads that have so many registers, and hands them out in eights.
 _FREE_REGISTERS, _REGISTER_STEP = 32, 8
+
+
+class Written(Enum):
+    """How a kernel's PTX came about, which decides what is added to it."""
+
+    #: As in CUDA C++.
+    BY_THREAD = auto()
+    #: As in Triton. Its lanes and its shared memory are its compiler's business, and are left alone.
+    BY_GROUP = auto()
+    #: By thread, with its private arrays left in memory. Only those are checked.
+    UNOPTIMISED = auto()
 
 
 @dataclass(frozen=True)
@@ -37,13 +60,17 @@ class Rewritten:
 
 
 def rewritten(
-    ptx: str, symbol: str, support: str, registers: int, *, is_by_thread: bool = True, others: Sequence[str] = ()
+    ptx: str,
+    symbol: str,
+    support: str,
+    registers: int,
+    written: Written = Written.BY_THREAD,
+    others: Sequence[str] = (),
 ) -> Rewritten:
     """Rewrite a kernel that took so many `registers`. `support` is the PTX of `SUPPORT`, and `others` may be linked in.
 
     As many of its groups fit a multiprocessor as before, since they may wait for each other. Raises `ValueError` for
-    PTX that cannot be read. Unless it was written thread by thread, its lanes and its shared memory are its compiler's
-    business, and are left alone.
+    PTX that cannot be read.
     """
     header, kept = modules.parsed(ptx).header, modules.linked(symbol, ptx, others)
     bodies = {item.name: reading.statements(item.body, item.files) for item in kept if item.body}
@@ -55,12 +82,18 @@ def rewritten(
     arrays = shared_bounds.shared_arrays([*(item.head for item in declarations), *(each.text for each in everything)])
     hoisted = shared_bounds.hoisted(bodies) if shared_bounds.may_check_any(arrays, everything) else None
     parts, bodies = hoisted or ([], bodies)
-    may_hand_over = late_stores.may_hand_over(everything)
-    may_keep_loads = late_copies.may_keep_loads(everything)
     target = re.search(r"sm_(\d+)", header)
     # A wait in another function would come after a trigger at the kernel's start.
     in_functions = (each for name, body in bodies.items() if name != symbol for each in body)
-    may_trigger = target and int(target[1]) >= _HOPPER and not any(each.is_a(pauses.WAIT) for each in in_functions)
+    plan = _Plan(
+        written,
+        arrays,
+        checks_any_array=hoisted is not None,
+        may_hand_over=late_stores.may_hand_over(everything),
+        may_keep_loads=late_copies.may_keep_loads(everything),
+        may_trigger=bool(target and int(target[1]) >= _HOPPER)
+        and not any(each.is_a(pauses.WAIT) for each in in_functions),
+    )
 
     sites: list[Site] = []
     for item in kept:
@@ -72,24 +105,50 @@ def rewritten(
         # ptxas cannot move registers between warps in a kernel with calls, so those that would get more spill.
         body = [each for each in bodies[item.name] if not each.is_a("setmaxnreg")]
         editor = Editor(_through_pointers(body, variables), sites, is_entry=is_entry)
-        pauses.add_pauses(editor, for_lanes=is_by_thread)
-        if is_entry and may_trigger:
-            pauses.add_early_trigger(editor)
-        if is_by_thread:
-            shared_bounds.add_bounds_checks(editor, arrays, checks_any=hoisted is not None)
-        global_bounds.add_load_checks(editor)
-        if may_hand_over:
-            late_stores.add_late_stores(editor)
-            late_stores.add_late_atomics(editor, across_barriers=not is_by_thread)
-        late_copies.add_late_copies(editor)
-        if may_keep_loads:
-            late_copies.add_late_loads(editor)
+        plan.apply(editor)
         parts += [_capped(item.head, registers) if is_entry else item.head, editor.text()]
     own = "\n".join(parts)
+    if written is Written.UNOPTIMISED:
+        own = alignment.with_aligned_arrays(own)
     called = modules.reached(modules.parsed(support).items, set(re.findall(r"kernelgate_\w+", own)))
     ours = "\n".join(re.sub(r"\.visible\s+\.func", ".func", item.head) + item.body for item in called)
     waits = any(each.is_a(pauses.WAIT) for each in everything)
     return Rewritten(f"{header}\n{ours}\n{own}\n", sites, variables, constants, waits, modules.unresolved(kept))
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """What goes into each function of a kernel."""
+
+    written: Written
+    arrays: shared_bounds.Arrays
+    checks_any_array: bool
+    may_hand_over: bool
+    may_keep_loads: bool
+    may_trigger: bool
+
+    def apply(self, editor: Editor) -> None:
+        if self.written is Written.UNOPTIMISED:
+            private_bounds.add_private_checks(editor)
+            alignment.allow_misaligned(editor)
+            return
+        is_by_thread = self.written is Written.BY_THREAD
+        pauses.add_pauses(editor, for_lanes=is_by_thread)
+        if editor.is_entry and self.may_trigger:
+            pauses.add_early_trigger(editor)
+        if editor.is_entry and is_by_thread:
+            pauses.add_late_results(editor)
+        if is_by_thread:
+            shared_bounds.add_shared_checks(editor, self.arrays, checks_any=self.checks_any_array)
+            private_bounds.add_private_checks(editor)
+            lane_masks.add_mask_checks(editor)
+        global_bounds.add_load_checks(editor)
+        if self.may_hand_over:
+            late_stores.add_late_stores(editor)
+            late_stores.add_late_atomics(editor, across_barriers=not is_by_thread)
+        late_copies.add_late_copies(editor)
+        if self.may_keep_loads:
+            late_copies.add_late_loads(editor)
 
 
 def _variables(declarations: list[modules.Item], space: str) -> list[str]:

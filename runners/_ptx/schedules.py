@@ -1,17 +1,14 @@
 """The schedules in which a rewritten kernel can run, as support.cu reads them."""
 
-import itertools
 import struct
-from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
 VARIABLE = "kernelgate_schedule"
 TABLE_BYTES = 4232 << 10
-#: The start of the table: an `Overrun`.
-OVERRUN = struct.Struct("<IiII")
-_MOST_OPERANDS = 16
+#: The start of the table: a `Violation`, with its site plus one.
+VIOLATION = struct.Struct("<IiII")
 _EVERY_SITE = range(1 << 31)
 
 
@@ -24,6 +21,16 @@ class Late(IntEnum):
     LANES = 3
     STORES = 4
     COPIES = 5
+    RESULTS = 6
+
+
+class Checked(Enum):
+    """What a check holds an instruction to."""
+
+    OPERAND = auto()
+    SHARED = auto()
+    PRIVATE = auto()
+    MASK = auto()
 
 
 class Overtaken(IntEnum):
@@ -50,10 +57,11 @@ class Schedule:
     is_reversed: bool = False
     #: The one kernel, by its number, and those of its sites that hold anything back. None stands for all.
     only: tuple[int, range] | None = None
+    #: Whether unoptimised builds run, for their checks of private arrays. Their outputs mean nothing.
+    is_unoptimised: bool = False
 
-    def packed(self, table: int, kernel: int, overtaken: Overtaken, operands: Sequence[Extent] = ()) -> bytes:
-        """Return the value of `VARIABLE` for a kernel, given the table's address and the operands to check."""
+    def packed(self, table: int, kernel: int, overtaken: Overtaken, operands: int = 0, count: int = 0) -> bytes:
+        """Return the value of `VARIABLE` for a kernel, given the addresses of the table and of so many `Extent`s."""
         sites = _EVERY_SITE if self.only is None else self.only[1] if self.only[0] == kernel else range(0)
         fields = (kernel, self.late, self.is_reversed, sites.start, len(sites), overtaken)
-        checked = operands[:_MOST_OPERANDS]
-        return struct.pack(f"<Q6IQ{4 * len(checked)}Q", table, *fields, len(checked), *itertools.chain(*checked))
+        return struct.pack("<Q6IQI", table, *fields, operands, count)

@@ -4,7 +4,7 @@
 #define INLINE static __device__ __forceinline__
 typedef unsigned long long u64;
 
-enum Kind { USUAL, LATE_WARPS, LATE_GROUPS, LATE_LANES, LATE_STORES, LATE_COPIES };
+enum Kind { USUAL, LATE_WARPS, LATE_GROUPS, LATE_LANES, LATE_STORES, LATE_COPIES, LATE_RESULTS };
 
 // Four bytes that other groups need not see yet. `writer` is its group's counter plus one, and `fences` that count.
 struct Word {
@@ -37,8 +37,8 @@ constexpr unsigned LINES = 1 << 15, COUNTERS = 1 << 12, LOAD_ROWS = 128, LOADS_A
 
 // It is zero at the start of each call of the launcher.
 struct Table {
-    // The site of an access outside its array, its offset, the array's size or the operand's number, and the kernel.
-    uint4 overrun;
+    // The site of a failed check plus one, two numbers that describe it, and the kernel.
+    uint4 violation;
     unsigned fences[COUNTERS], calls[COUNTERS];
     Load loads[LOAD_ROWS][LOADS_A_ROW];
     Line lines[LINES];
@@ -53,8 +53,9 @@ struct Operand {
 struct Schedule {
     Table* table;
     unsigned kernel, kind, is_reversed, first_site, site_count, overtaken;
-    u64 operand_count;
-    Operand operands[16];
+    // In the order of their addresses.
+    const Operand* operands;
+    unsigned operand_count;
 };
 extern "C" { __constant__ Schedule kernelgate_schedule; }
 #define S kernelgate_schedule
@@ -87,14 +88,15 @@ INLINE void spin(unsigned cycles) {
 }
 
 // Ranks are indices with their bits reversed: any two differ, and neighbours by the most.
+INLINE unsigned rank_of(unsigned index) { return S.is_reversed ? __brev(index) >> 27 : 31 - (__brev(index) >> 27); }
+
 CALLED int kernelgate_turn() {
     if (S.kind == LATE_GROUPS) {
         const u64 index = S.is_reversed ? groups_behind() : group();
         return index == 0 ? 127 : index < 64 ? 63 - (__brev(index) >> 26) : 0;
     }
-    if ((S.kind != LATE_WARPS && S.kind != LATE_LANES) || !is_sampled()) return 0;
-    const unsigned order = __brev(S.kind == LATE_WARPS ? thread() / 32 : thread() % 32) >> 27;
-    return (S.is_reversed ? order : 31 - order) | (S.kind == LATE_LANES ? AS_LANE : 0);
+    if (S.kind == LATE_LANES) return is_sampled() ? rank_of(thread() % 32) | AS_LANE : 0;
+    return (S.kind == LATE_WARPS || S.kind == LATE_RESULTS) && is_sampled() ? rank_of(thread() / 32) : 0;
 }
 
 // A function that is not inlined cannot see its caller's pauses, so it counts its calls.
@@ -112,8 +114,15 @@ INLINE unsigned cycles_of(int turn) { return (turn & 255) * CYCLES_A_RANK * 8 / 
 INLINE int after(int turn, unsigned pauses) { return pauses_of(turn) + pauses < MOST_PAUSES ? turn + (pauses << 8) : 0; }
 
 CALLED int kernelgate_pause(int turn, unsigned site) {
-    if (is_chosen(site)) spin(cycles_of(turn));
+    if (is_chosen(site) || S.kind == LATE_RESULTS) spin(cycles_of(turn));
     return after(turn, S.kind == LATE_GROUPS ? 8 : 1);
+}
+
+// The warp that left the barrier first stores its result last. Returns the count of such pauses so far.
+CALLED unsigned kernelgate_pause_for_result(unsigned pauses, unsigned site) {
+    if (pauses >= 4 || !is_chosen(site) || !is_sampled()) return pauses;
+    spin(2 * (31 - rank_of(thread() / 32)) * CYCLES_A_RANK);
+    return pauses + 1;
 }
 
 // Lanes pause in the kernel's own code, which shortens this first pause by itself.
@@ -134,14 +143,22 @@ constexpr u64 CACHE_LINE = 128;
 CALLED unsigned kernelgate_checks_loads() { return S.operand_count && is_sampled(); }
 
 CALLED void kernelgate_check_load(u64 address, unsigned site) {
-    const u64 line = address / CACHE_LINE * CACHE_LINE;
+    unsigned number = 0;
 #pragma unroll 1
-    for (unsigned number = 0; number < S.operand_count; number++) {
-        const Operand& operand = S.operands[number];
-        if (address < operand.lowest || address >= operand.highest) continue;
-        if (line + CACHE_LINE <= operand.start) S.table->overrun = make_uint4(site, address - operand.start, number, S.kernel);
-        if (line >= operand.end) S.table->overrun = make_uint4(site, address - operand.end, number, S.kernel);
-    }
+    for (unsigned left = S.operand_count; left > 1; left -= left / 2)
+        if (address >= S.operands[number + left / 2].lowest) number += left / 2;
+    const Operand& operand = S.operands[number];
+    if (address < operand.lowest || address >= operand.highest) return;
+    const u64 line = address / CACHE_LINE * CACHE_LINE;
+    if (line + CACHE_LINE <= operand.start) S.table->violation = make_uint4(site + 1, address - operand.start, number, S.kernel);
+    if (line >= operand.end) S.table->violation = make_uint4(site + 1, address - operand.end, number, S.kernel);
+}
+
+// ---- Unoptimised builds ----
+
+CALLED void kernelgate_copy_bytes(volatile char* to, const volatile char* from, unsigned count) {
+#pragma unroll 1
+    while (count--) *to++ = *from++;
 }
 
 // ---- Stores that arrive late ----

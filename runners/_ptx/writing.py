@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kernelgate.runners._ptx.reading import Line, Statement, base_and_offset
-from kernelgate.runners._ptx.schedules import VARIABLE, Late
+from kernelgate.runners._ptx.schedules import VARIABLE, Checked, Late
 
 #: Scratch registers, which hold nothing from one statement to the next: a predicate, two words and two addresses.
 IF, WORD, OTHER_WORD, ADDRESS, OTHER_ADDRESS = "%kg_if", "%kg_word", "%kg_other_word", "%kg_at", "%kg_other_at"
@@ -25,6 +25,7 @@ class Site:
     #: Such as "after the barrier".
     what: str
     lines: tuple[Line, ...]
+    checked: Checked | None = None
 
 
 class Editor:
@@ -51,8 +52,13 @@ class Editor:
         self._sites.append(Site(late, what, statement.lines if statement else ()))
         return len(self._sites) - 1
 
-    def shared_address(self, operand: str, target: str) -> str:
-        """Put an operand's address in shared memory into a word."""
+    def check(self, checked: Checked, verb: str, statement: Statement) -> int:
+        """Add the site of a check, and return its number."""
+        self._sites.append(Site((), verb, statement.lines, checked))
+        return len(self._sites) - 1
+
+    def short_address(self, operand: str, target: str) -> str:
+        """Put an operand's address in shared or local memory into a word."""
         base, offset = base_and_offset(operand)
         is_wide = self._type_of(base).endswith("64")
         return f"{'cvt.u32.u64' if is_wide else 'mov.u32'} {target}, {base}; add.s32 {target}, {target}, {offset};"
@@ -91,6 +97,12 @@ def test(comparison: str, left: str, right: object, guard: str = "") -> str:
 
 def test_schedule(late: Late, guard: str = "") -> str:
     return f"ld.const.u32 {WORD}, {KIND}; {test('eq.u32', WORD, late.value, guard)}"
+
+
+def report(site: int, first: str, second: str) -> str:
+    """Record a `Violation` where `IF` is set."""
+    kernel = f".reg .b32 %kg_kernel; ld.const.u32 %kg_kernel, {KERNEL}; ld.const.u64 {ADDRESS}, {TABLE};"
+    return f"{{ {kernel} @{IF} st.global.v4.u32 [{ADDRESS}], {{{site + 1}, {first}, {second}, %kg_kernel}}; }}"
 
 
 def call(name: str, arguments: Sequence[object] = (), result: str | None = None, *, always: bool = False) -> str:

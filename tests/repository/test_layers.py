@@ -61,7 +61,7 @@ LAYERS = {
         "_cli",
         "dumps fabric __init__ __main__",
     ],
-    "controls": ["_shared", "_gates _chips _torch _ranks _library", "_self_test", "__init__"],
+    "controls": ["_shared", "_gates _chips _ranks _library", "_torch", "_self_test", "__init__"],
 }
 PACKAGES = (*LAYERS, "fixtures")
 
@@ -89,6 +89,7 @@ DRIVER_USERS = {
         "_declare/consistency.py",
         "_declare/tensor.py",
         "_launch/host_code_harness.py",
+        "_launch/native_watch.py",
         "_launch/torch_harness.py",
         "_run/checker.py",
         "_problems/worker.py",

@@ -8,10 +8,11 @@
   missing barriers. Groups are reversed too, unless the source has atomics, fences or `volatile` beside a loop that
   could wait on another group. A source that calls sub-group or work-group functions has only its groups reversed.
 - Intel's CPU runtime gets the same. There, in a source that uses sub-groups, whole sub-groups change places.
-- On CUDA, a second build makes warps, blocks, lanes, stores and copies late (`schedules.py`).
+- On CUDA, a second build makes warps, blocks, lanes, stores and copies late (`schedules.py`), and an unoptimised one
+  checks private arrays.
 - Each buffer is put right before, and right after, an unmapped page, which shows even a read that is thrown away. This
   is the default on `cpu`, on PoCL and on Intel's CPU runtime. OpenCL code that forms vector pointers keeps their
-  alignment, and a read within that padding is not seen.
+  alignment, and only Oclgrind sees a read within that padding.
 - A tensor that a PyTorch launcher returned must keep its values through later calls. On CUDA, such a kernel must also
   be right on a side stream, and in a captured graph that is replayed on new inputs. One that cannot be captured at all
   passes, and its detail says so.
@@ -36,7 +37,7 @@ Whether a race shows by itself or only in the other order can be chance, so a kn
 
 - A race on global memory that neither order loses, unless `--kg-deep` finds it. That includes a missing fence in a
   launch that runs another, or whose results are themselves stored by atomics.
-- A race on local memory that needs other values, groups or sizes than Oclgrind gets (`race_check.py`), or is in a
+- A race on local memory that needs other values, groups or sizes than Oclgrind gets (`oclgrind.py`), or is in a
   kernel that Oclgrind cannot run, unless the reversed order loses it.
 - On Intel's CPU runtime, a race within one sub-group, and a last sub-group that is not full and reads too early.
 """

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kernelgate._failures import saved
+from kernelgate._gates.repeat import oclgrind, race_check
 from kernelgate._gates.repeat.batch_invariance import check_batch_invariance
 from kernelgate._gates.repeat.differences import Comparer
-from kernelgate._gates.repeat.race_check import check_races
 from kernelgate._gates.repeat.returned import check_returned_outputs
 from kernelgate._gates.repeat.schedules import Schedules
 from kernelgate._gates.repeat.streams import check_streams
@@ -22,8 +22,9 @@ from kernelgate.receipts._format.outcomes import Outcome
 from kernelgate.receipts._text import counted
 from kernelgate.references._formats import Array
 from kernelgate.references._protocol import Shape
-from kernelgate.runners._api.device import Placement
+from kernelgate.runners._api.device import Capability, Placement
 from kernelgate.runners._memory.guarded import HUGE, NEGATIVE, ZERO
+from kernelgate.runners._ptx.schedules import Schedule
 
 # Costs and budgets are in units of `launch_cost`. A larger shape gets only what no smaller one can show.
 _LARGE_COST = 1 << 22
@@ -83,7 +84,8 @@ def run(context: CheckContext) -> GateResult:
 
     invariance = check_batch_invariance(context) if kernel.batch_invariant and not context.finished else ""
     streams = check_streams(context) if _tries_streams(context) else ""
-    races = repeats.schedules.result() if repeats.schedules else check_races(context)
+    unchecked = race_check.without_any(context.harness.device.info.backend)
+    races = unchecked or (repeats.schedules.result() if repeats.schedules else oclgrind.check(context))
     beside = "unmapped pages" if context.harness.device.info.has_unmapped_pages else "guard zones"
     # A kernel that never ran may not even build.
     reordering = context.harness.reordering if repeats.shapes and not context.finished else None
@@ -95,6 +97,7 @@ def run(context: CheckContext) -> GateResult:
         f"{beside} on both sides",
         *(reordering.notes if reordering else ()),
         races.note,
+        races.gap,
         invariance,
         streams,
     )
@@ -127,7 +130,7 @@ class _Repeats:
         self._stale_scratch: Sequence[Array] = ()
         self.shapes: set[str] = set()
         self._most_repeats = _CONTROL_REPEATS if context.is_builtin_control else _MOST_REPEATS
-        scheduling = context.harness.scheduling
+        scheduling = None if context.is_control_without(Capability.SCHEDULES) else context.harness.scheduling
         self.schedules = Schedules(scheduling) if scheduling else None
 
     @property
@@ -172,6 +175,9 @@ class _Repeats:
                 comparer.compare(case, baseline, Conditions(order=schedule))
         finally:
             comparer.decoy = None
+        is_affordable = is_thorough or launch_cost(self._context.kernel, case.shape) <= _LARGE_COST
+        if is_affordable and not self._context.finished and self.schedules.has_private_arrays():
+            comparer.run(case, Conditions(order=Schedule(is_unoptimised=True)))
 
     def launch_twice(self, case: Case) -> None:
         """Compare a shape's very first launch with its second."""

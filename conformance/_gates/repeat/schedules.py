@@ -7,19 +7,21 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from kernelgate._declare.builtin_controls import build_library_controls
 from kernelgate._declare.kernel import Kernel
 from kernelgate._gates.repeat.race_check import RaceCheck
 from kernelgate._launch.schedules import Scheduling
+from kernelgate.receipts._format.metrics import RaceState
 from kernelgate.runners._api.scheduler import SecondBuild
-from kernelgate.runners._errors import KernelFaultError
+from kernelgate.runners._errors import KernelFaultError, UnavailableError
 from kernelgate.runners._ptx.schedules import Late, Schedule
 from kernelgate.runners._sources.sources import Source
 
-_BOTH_WAYS = (Late.WARPS, Late.GROUPS, Late.LANES)
+_BOTH_WAYS = (Late.WARPS, Late.GROUPS, Late.LANES, Late.RESULTS)
 _CASES_WHILE_NEW = 2
 _ASYNCHRONOUS = re.compile(r"async|pipeline|griddep|GridDep|Programmatic|\b(cub|cute|cutlass)\b")
 # What a schedule may find. A race that is lost by itself comes out as the second.
-_REASONS = frozenset({"order-dependent", "unrepeatable", "out-of-bounds"})
+_REASONS = frozenset({"order-dependent", "unrepeatable", "out-of-bounds", "race"})
 
 
 class Explanation(NamedTuple):
@@ -69,6 +71,12 @@ EXPLANATIONS = {
         "the late data is that {}, {}",
         "wait for the copy before its data is used; check the count of cp.async.wait_group, and an mbarrier's phase",
     ),
+    Late.RESULTS: Explanation(
+        "depends on which warp stores last",
+        "when the warps that read shared memory first store last",
+        _PAUSE,
+        "let one thread store each result, or put __syncthreads() before the read of shared memory",
+    ),
 }
 _DEPENDENT = Explanation(
     "depends on a launch that has not been waited for",
@@ -93,6 +101,17 @@ def may_work_asynchronously(kernel: Kernel, backend: str) -> bool:
         return True
 
 
+def has_control_library(kernel: Kernel, backend: str) -> bool:
+    """Tell whether a PyTorch kernel's controls can have the library that stands for an extension."""
+    if backend != "cuda" or not kernel.framework:
+        return False
+    try:
+        build_library_controls(backend)
+    except UnavailableError:
+        return False
+    return True
+
+
 @functools.lru_cache(maxsize=16)
 def _names_such(source: Source, data: bytes) -> bool:
     return bool(_ASYNCHRONOUS.search(source.code))
@@ -105,6 +124,7 @@ class Schedules:
         self._scheduling = scheduling
         self._turns: Counter[Late] = Counter()
         self._cases: Counter[SecondBuild] = Counter()
+        self._has_private_arrays = False
         scheduling.start_check()
 
     def has_new_kernel(self) -> bool:
@@ -113,6 +133,12 @@ class Schedules:
 
     def has_variables(self) -> bool:
         return any(kernel.rewritten.variables for kernel in self._scheduling.kernels())
+
+    def has_private_arrays(self) -> bool:
+        """Tell whether the case that has just run has a kernel whose unoptimised build is worth a launch."""
+        found = bool(self._scheduling.unoptimised_kernels())
+        self._has_private_arrays |= found
+        return found
 
     def for_latest_call(self, *, both_ways: bool) -> list[Schedule]:
         """List the schedules for the case that has just run. Unless it gets both, directions take turns."""
@@ -124,7 +150,7 @@ class Schedules:
                 chosen.append(Schedule(late))
             elif both_ways:
                 chosen += [Schedule(late), Schedule(late, is_reversed=True)]
-            else:
+            elif late is not Late.RESULTS:
                 # Not strictly in turn, since shapes come in patterns too.
                 chosen.append(Schedule(late, is_reversed=self._turns[late].bit_count() % 2 == 1))
         return chosen
@@ -134,10 +160,11 @@ class Schedules:
         gaps, names = scheduling.gaps, [late.name.lower() for late in sorted(scheduling.late) if late]
         if not gaps and not scheduling.has_run:
             return RaceCheck()
-        state = "not run" if not scheduling.has_run else "partial" if gaps else "complete"
+        state = RaceState.NOT_RUN if not scheduling.has_run else RaceState.PARTIAL if gaps else RaceState.COMPLETE
         held = [f"late {', '.join(names)}"] if names else []
+        held += ["private arrays in an unoptimised build"] if self._has_private_arrays else []
         undecided = _REASONS if gaps else frozenset()
-        return RaceCheck("; ".join([*held, *gaps]), {"race_check": state}, undecided, scheduling.has_failed)
+        return RaceCheck(state, "; ".join(held), "; ".join(gaps), undecided, scheduling.has_failed)
 
 
 def explain(scheduling: Scheduling, schedule: Schedule, differs: Callable[[Schedule], bool]) -> tuple[Explanation, str]:

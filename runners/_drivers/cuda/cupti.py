@@ -7,7 +7,7 @@ import ctypes
 import functools
 import re
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from ctypes import POINTER, Structure, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -40,6 +40,7 @@ _Attribute = _struct(id=c_int, padding=c_int, value=c_uint * 16)
 _DriverLaunch = _struct(handle=c_void_p, groups=_Dim3, threads=_Dim3, shared_bytes=c_uint)
 _RuntimeLaunch = _struct(handle=c_void_p, groups=_Dim3, threads=_Dim3, arguments=c_void_p, shared_bytes=c_size_t)
 _Query = _struct(result=c_void_p, attribute=c_int)
+_Handles = _struct(handle=c_void_p, graph=c_void_p)
 _Encode = _struct(
     result=c_void_p,
     data_type=c_int,
@@ -69,7 +70,14 @@ _LAUNCHES = {
     "cudaLaunchCooperativeKernel": _RuntimeLaunch,
     "cudaLaunchKernelExC": _configured_launch(c_size_t),
 }
+_CAPTURES = {"cuStreamBeginCapture": 1, "cuStreamBeginCaptureToGraph": 1, "cuStreamEndCapture": -1}
+# Each takes an executable graph, or where to put one, and then a graph.
+_INSTANTIATE, _UPDATE = "cuGraphInstantiate", "cuGraphExecUpdate"
+# Each takes an executable graph first.
+_CHANGES_GRAPH = re.compile(r"cuGraphExec(Destroy|\w*SetParams|\w*SetEvent)|cuGraphNodeSetEnabled")
 _OTHER_CALLS = (
+    *_CAPTURES,
+    _UPDATE,
     "cudaDeviceGetAttribute",
     "cudaGetDeviceProperties",
     "cudaGetLastError",
@@ -94,10 +102,10 @@ class LaunchCall:
 
 
 class Listener(Protocol):
-    """Is called within the host code's own call, where it must not call CUDA."""
+    """Is called within the host code's own call, where it must not wait for the device or use a stream."""
 
-    #: The function that the driver is to launch in place of a kernel, by the handle that a launch names.
-    swaps: Mapping[int, int]
+    def in_place_of(self, kernel: int) -> int | None:
+        """Return the function that the driver is to launch in place of the one that a launch names, if any."""
 
     def launched(self, call: LaunchCall) -> None: ...
 
@@ -105,7 +113,13 @@ class Listener(Protocol):
 
     def cleared_error(self) -> None: ...
 
-    def replayed_graph(self) -> None: ...
+    def changed_captures(self, by: int) -> None: ...
+
+    def changed_graph(self, executable: int, graph: int | None) -> None:
+        """Hear that an executable graph now does what a graph does, or with None what no graph is known to."""
+
+    def replays(self, executable: int) -> int | None:
+        """Hear that a graph is about to be launched, and return the one to launch in its place, if any."""
 
     def made_tensor_map(self, refusal: KernelFaultError | None) -> None: ...
 
@@ -117,6 +131,8 @@ class _RuntimeCall(threading.local):
     has_reached_driver = False
     #: The handle that the driver's launch was given, while another stands in its place.
     swapped: int | None = None
+    #: Whether a listener is running, whose own calls are not the host code's.
+    is_in_callback = False
 
 
 class Callbacks:
@@ -148,21 +164,33 @@ class Callbacks:
         _call("cuptiUnsubscribe", self._subscriber)
 
     def _on_call(self, unused: int, domain: int, number: int, data: Any) -> None:
+        call, name = self._runtime_call, self._names.get((domain, number))
+        if self._listener is None or name is None or call.is_in_callback:
+            return
+        call.is_in_callback = True
         try:
-            if self._listener is not None and (name := self._names.get((domain, number))):
-                self._tell(self._listener, domain, name, data[0])
+            self._tell(self._listener, domain, name, data[0])
         except Exception as error:
             self._failure = error
+        finally:
+            call.is_in_callback = False
 
     def _tell(self, listener: Listener, domain: int, name: str, data: Any) -> None:
         if name in _LAUNCHES:
             (self._on_runtime_launch if domain == _RUNTIME else self._on_driver_launch)(listener, name, data)
+        elif name == "cuGraphLaunch" and not data.parameters:
+            listener.replays(0)
+        elif name == "cuGraphLaunch":
+            self._swap(_Handles.from_address(data.parameters), data, listener.replays)
         elif data.site == _ENTER:
             return
+        elif name in _CAPTURES:
+            # A capture that has failed ends all the same.
+            listener.changed_captures(_CAPTURES[name] if _CAPTURES[name] < 0 or not data.status[0] else 0)
+        elif name.startswith("cuGraph"):
+            _on_graph_change(listener, name, data)
         elif name == "cudaGetLastError":
             listener.cleared_error()
-        elif name == "cuGraphLaunch":
-            listener.replayed_graph()
         elif name == "cuTensorMapEncodeTiled":
             listener.made_tensor_map(_tensor_map_refusal(data) if data.status[0] else None)
         elif name == "cudaGetDeviceProperties" or _Query.from_address(data.parameters).attribute in _TELLING_ATTRIBUTES:
@@ -170,16 +198,20 @@ class Callbacks:
 
     def _on_driver_launch(self, listener: Listener, name: str, data: Any) -> None:
         call = self._runtime_call
-        # The driver reads its parameters from here once we return.
-        parameters = _LAUNCHES[name].from_address(data.parameters) if data.parameters else None
+        if data.parameters:
+            self._swap(_LAUNCHES[name].from_address(data.parameters), data, listener.in_place_of)
+        if data.site != _ENTER:
+            call.has_reached_driver = True
+            listener.launched(_read_launch(name, data, is_driver=True, is_through_runtime=call.depth > 0))
+
+    def _swap(self, parameters: Any, data: Any, in_place_of: Callable[[int], int | None]) -> None:
+        """Let a call take another handle. The driver reads its parameters from here once we return."""
+        call = self._runtime_call
         if data.site == _ENTER:
-            if parameters and (other := listener.swaps.get(parameters.handle)):
+            if other := in_place_of(parameters.handle):
                 call.swapped, parameters.handle = parameters.handle, other
-            return
-        if parameters and call.swapped is not None:
+        elif call.swapped is not None:
             parameters.handle, call.swapped = call.swapped, None
-        call.has_reached_driver = True
-        listener.launched(_read_launch(name, data, is_driver=True, is_through_runtime=call.depth > 0))
 
     def _on_runtime_launch(self, listener: Listener, name: str, data: Any) -> None:
         call = self._runtime_call
@@ -218,6 +250,7 @@ def _call(name: str, *arguments: object) -> None:
         raise UnavailableError(f"host code cannot be watched, as under a profiler: {name} answers {error}")
 
 
+@functools.cache
 def _wanted_callbacks() -> list[tuple[tuple[int, int], str]]:
     """Find the calls that we listen to by their names, since each has a number for each of its versions."""
     found, text = [], c_char_p()
@@ -225,9 +258,23 @@ def _wanted_callbacks() -> list[tuple[tuple[int, int], str]]:
         for number in range(1, _MOST_CALLBACK_ID):
             if not library().cuptiGetCallbackName(domain, number, ctypes.byref(text)):
                 name = _SUFFIXES.sub("", (text.value or b"").decode())
-                if name in _LAUNCHES or name in _OTHER_CALLS:
+                if (
+                    name in (*_LAUNCHES, *_OTHER_CALLS)
+                    or name.startswith(_INSTANTIATE)
+                    or _CHANGES_GRAPH.fullmatch(name)
+                ):
                     found.append(((domain, number), name))
     return found
+
+
+def _on_graph_change(listener: Listener, name: str, data: Any) -> None:
+    if data.status[0] or not data.parameters:
+        return
+    given = _Handles.from_address(data.parameters)
+    if name.startswith(_INSTANTIATE):
+        listener.changed_graph(c_uint64.from_address(given.handle).value, given.graph)
+    else:
+        listener.changed_graph(given.handle, given.graph if name == _UPDATE else None)
 
 
 def _read_launch(name: str, data: Any, *, is_driver: bool, is_through_runtime: bool) -> LaunchCall:

@@ -230,7 +230,10 @@ class _CompiledImage(Image):
         if parameters is None:
             parameters = cuda_symbols.parameters(symbols[0], _parameter_sizes(handle), "")
         with_lines = partial(self._ptx_with_lines, expression)
-        return CudaFunction(Original(name, symbols[0], int(handle), ptx, with_lines, owner=self), parameters)
+        unoptimised = partial(cuda.unoptimised_ptx, self._source, self._architecture, self._cache, expression)
+        return CudaFunction(
+            Original(name, symbols[0], int(handle), ptx, with_lines, unoptimised, owner=self), parameters
+        )
 
     def _ptx_with_lines(self, expression: str | None) -> Sequence[str]:
         source = replace(self._source, options=(*self._source.options, "--generate-line-info"))

@@ -16,10 +16,10 @@ from kernelgate.runners._api.device import (
 )
 from kernelgate.runners._api.host_code import HostActivity, HostLaunch, OnRefusal
 from kernelgate.runners._api.limits import limit_faults, not_opted_in
-from kernelgate.runners._drivers.cuda import cupti, releases
+from kernelgate.runners._drivers.cuda import cupti, graphs, releases
 from kernelgate.runners._drivers.cuda.device import REFUSALS, CudaDevice, device_names
 from kernelgate.runners._drivers.cuda.memory import call
-from kernelgate.runners._drivers.cuda.modules import function_attribute, function_resources
+from kernelgate.runners._drivers.cuda.modules import function_attribute, function_named, function_resources
 from kernelgate.runners._drivers.cuda.streams import CudaStream
 from kernelgate.runners._drivers.gpu import GpuLibraryDevice
 from kernelgate.runners._errors import KernelFaultError
@@ -56,6 +56,10 @@ class CudaLibraryDevice(CudaDevice, GpuLibraryDevice):
         self._is_under_sanitizer = False
         #: For each launched CUfunction, the handle that the host code passed, which may be a CUkernel.
         self.named_by: dict[int, int] = {}
+        #: Each function's latest launch in a capture, which tells whose it is.
+        self.captured: dict[int, HostLaunch] = {}
+        #: What each executable graph runs, by its handle.
+        self.graphs: dict[int, graphs.Graph] = {}
 
     def leave_to_sanitizer(self) -> None:
         super().leave_to_sanitizer()
@@ -78,6 +82,8 @@ class CudaLibraryDevice(CudaDevice, GpuLibraryDevice):
             recorder.finish()
 
     def stop_watching(self) -> None:
+        # They may change unheard.
+        self.graphs.clear()
         if cupti.callbacks.cache_info().currsize:
             cupti.callbacks().unsubscribe()
 
@@ -100,18 +106,28 @@ class _Recorder:
     """Listens during one watch. A kernel's resources are asked for afterwards, when CUDA may be called again."""
 
     def __init__(self, device: CudaLibraryDevice, on_refusal: OnRefusal, swaps: Mapping[int, int]) -> None:
-        self.swaps: Mapping[int, int] = {
+        self._swaps = swaps
+        self._swaps_by_name = {
             device.named_by[function]: other for function, other in swaps.items() if function in device.named_by
         }
+        #: How many captures are under way.
+        self._captures = 0
+        self._replayed: list[graphs.KernelNode] = []
+        #: What runs in place of the host code's graphs, which must outlive its launch.
+        self._stand_ins: dict[graphs.Graph, graphs.Executable | None] = {}
         self._device = device
         self._on_refusal = on_refusal
-        self._calls: list[tuple[cupti.LaunchCall, bool, frozenset[Path]]] = []
+        self._calls: list[tuple[cupti.LaunchCall, bool, frozenset[Path], bool]] = []
         self.activity = HostActivity()
+
+    def in_place_of(self, kernel: int) -> int | None:
+        # A graph would keep it for later calls.
+        return None if self._captures > 0 else self._swaps_by_name.get(kernel)
 
     def launched(self, launch: cupti.LaunchCall) -> None:
         callers = frozenset(calling_files())
         is_vendors = any(map(has_vendor_kernels, callers))
-        self._calls.append((launch, is_vendors, callers))
+        self._calls.append((launch, is_vendors, callers, self._captures > 0))
         # A vendor's library reports its own errors, or tries another kernel.
         if launch.status and not is_vendors:
             self.activity.left_error |= launch.is_through_runtime
@@ -124,8 +140,26 @@ class _Recorder:
     def cleared_error(self) -> None:
         self.activity.left_error = False
 
-    def replayed_graph(self) -> None:
+    def changed_captures(self, by: int) -> None:
+        self._captures += by
+
+    def changed_graph(self, executable: int, graph: int | None) -> None:
+        self._device.graphs.pop(executable, None)
+        if graph and (copy := graphs.copy_of(graph)):
+            self._device.graphs[executable] = copy
+
+    def replays(self, executable: int) -> int | None:
         self.activity.replayed_graph = True
+        graph, stand_in = self._device.graphs.get(executable), None
+        kernels = graph.kernels if graph else None
+        if graph and kernels and any(each.function in self._swaps for each in kernels):
+            if graph not in self._stand_ins:
+                self._stand_ins[graph] = graph.with_kernels(self._swaps)
+            stand_in = self._stand_ins[graph]
+            kernels = kernels if stand_in else None
+        self._replayed += kernels or ()
+        self.activity.has_unknown_graph |= kernels is None
+        return stand_in.handle if stand_in else None
 
     def made_tensor_map(self, refusal: KernelFaultError | None) -> None:
         if _is_vendors_call():
@@ -136,12 +170,12 @@ class _Recorder:
             self._on_refusal(refusal)
 
     def finish(self) -> None:
-        for launch, is_vendors, callers in self._calls:
+        for launch, is_vendors, callers, is_captured in self._calls:
             if launch.status and is_vendors:
                 continue
             if too_old := releases.error_for(launch.status, name_of(launch.symbol)):
                 raise too_old
-            function = _function(launch.handle)
+            function = function_named(launch.handle)
             resources = function_resources(function) if function else self._unknown_resources
             refusal = self._refusal(launch, resources, function) if launch.status else None
             if launch.geometry is None:
@@ -150,6 +184,16 @@ class _Recorder:
             if function and launch.handle:
                 self._device.named_by[int(function)] = launch.handle
             self.activity.launches.append(HostLaunch(traced, refusal, is_vendors, function and int(function), callers))
+            if function and is_captured:
+                self._device.captured[int(function)] = self.activity.launches[-1]
+        self.activity.replayed = [self._launch_of(node) for node in self._replayed]
+
+    def _launch_of(self, node: graphs.KernelNode) -> HostLaunch:
+        if (launch := self._device.captured.get(node.function)) is None:
+            name = call(driver.cuFuncGetName, driver.CUfunction(node.function)).decode()
+            return HostLaunch(Traced(name, node.geometry, self._unknown_resources), handle=node.function)
+        geometry = replace(node.geometry, is_dependent=launch.traced.geometry.is_dependent)
+        return replace(launch, traced=replace(launch.traced, geometry=geometry))
 
     @property
     def _unknown_resources(self) -> Resources:
@@ -165,16 +209,6 @@ class _Recorder:
             if most is not None and launch.geometry.shared_bytes > most:
                 return not_opted_in(name, launch.geometry.shared_bytes, most)
         return KernelFaultError(_REASONS.get(status, "bad-launch"), f"CUDA refused to launch {name}: {status}")
-
-
-def _function(handle: int | None) -> Any:
-    """Return the function that a launch named by itself or by its kernel, or None if it is not loaded."""
-    if handle is None:
-        return None
-    status, function = driver.cuKernelGetFunction(driver.CUkernel(handle))
-    function = driver.CUfunction(handle) if status else function
-    status, _ = driver.cuFuncGetAttribute(driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NUM_REGS, function)
-    return None if status else function
 
 
 def _error_name(status: int) -> str:

@@ -36,6 +36,16 @@ def kernels_of(module: Any) -> list[str]:
     return [call(driver.cuFuncGetName, handle).decode() for handle in handles]
 
 
+def function_named(handle: int | None) -> Any:
+    """Return the function that a launch named by itself or by its kernel, or None if it is not loaded."""
+    if handle is None:
+        return None
+    status, function = driver.cuKernelGetFunction(driver.CUkernel(handle))
+    function = driver.CUfunction(handle) if status else function
+    status, _ = driver.cuFuncGetAttribute(driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NUM_REGS, function)
+    return None if status else function
+
+
 def function_attribute(handle: Any, name: str) -> int:
     number = getattr(driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
     return int(call(driver.cuFuncGetAttribute, number, handle))

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from cuda.bindings import driver
 
 from kernelgate.runners._api.device import Placement
-from kernelgate.runners._api.scheduler import Original, Overrun, Scheduler, SecondBuild
+from kernelgate.runners._api.scheduler import Original, Scheduler, SecondBuild, Violation
 from kernelgate.runners._compilers import nvrtc, ptxas
 from kernelgate.runners._compilers.errors import CompileError
 from kernelgate.runners._drivers.cuda import attributes, releases
@@ -20,7 +21,7 @@ from kernelgate.runners._drivers.cuda.modules import function_attribute, functio
 from kernelgate.runners._errors import KernelFaultError, UnavailableError
 from kernelgate.runners._images.symbols import name_of
 from kernelgate.runners._ptx import modules, rewriting, schedules
-from kernelgate.runners._ptx.rewriting import Rewritten
+from kernelgate.runners._ptx.rewriting import Rewritten, Written
 from kernelgate.runners._ptx.schedules import Extent, Overtaken, Schedule
 from kernelgate.runners._sources.sources import Source
 
@@ -59,10 +60,13 @@ class CudaScheduler(Scheduler):
     def __init__(self, index: int, architecture: str, shared_bytes: int, cache: Path) -> None:
         self._index, self._architecture, self._shared_bytes, self._cache = index, architecture, shared_bytes, cache
         self._addresses: dict[SecondBuild, _Addresses] = {}
+        self._operands: CudaBlock | None = None
 
     def load(self, original: Original, number: int) -> SecondBuild:
         first = driver.CUfunction(original.handle)
         rewritten = self._rewritten(original, original.ptx())
+        if not rewritten.sites:
+            raise UnavailableError("it has nothing to check")
         # The driver would refuse the code of a later CUDA's ptxas, and can compile the text itself.
         is_too_new = ptxas.major_release() > releases.of_driver()[0]
         binary = rewritten.text.encode() if is_too_new else assembled(rewritten.text, self._architecture, self._cache)
@@ -70,6 +74,8 @@ class CudaScheduler(Scheduler):
         before, after = function_resources(first), function_resources(handle)
         if after.max_threads < before.max_threads:
             raise KernelFaultError("registers", f"its second build takes only {after.max_threads} threads")
+        if original.written is Written.UNOPTIMISED and after.shared_bytes > before.shared_bytes:
+            raise UnavailableError("unoptimised, it takes more shared memory")
         # Host code may allow its first build more at any time.
         opt_in = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         call(driver.cuFuncSetAttribute, handle, opt_in, self._shared_bytes - after.shared_bytes)
@@ -86,18 +92,18 @@ class CudaScheduler(Scheduler):
         operands: Sequence[Extent],
     ) -> None:
         self._table.fill_words(0, schedules.TABLE_BYTES // 2, 0)
+        address = self._store(operands) if operands else 0
         for kernel in kernels:
             for target, source, nbytes in self._addresses[kernel].constants:
                 call(driver.cuMemcpyDtoD, target, source, nbytes)
-            self._set(kernel, schedule, overtaken.get(kernel, Overtaken.NEVER), operands)
+            self._set(kernel, schedule, overtaken.get(kernel, Overtaken.NEVER), address, len(operands))
 
-    def finish(self, kernels: Sequence[SecondBuild]) -> Overrun | None:
+    def finish(self, kernels: Sequence[SecondBuild]) -> Violation | None:
         # A graph that captured one of them may be replayed in any later call.
         for kernel in kernels:
             self._set(kernel, Schedule(), Overtaken.NEVER)
-        overrun = Overrun(*schedules.OVERRUN.unpack(self._table.read(0, schedules.OVERRUN.size).tobytes()))
-        # Site 0 is the kernel's start.
-        return overrun if overrun.site else None
+        site, *rest = schedules.VIOLATION.unpack(self._table.read(0, schedules.VIOLATION.size).tobytes())
+        return Violation(site - 1, *rest) if site else None
 
     def with_lines(self, kernel: SecondBuild) -> Rewritten:
         with contextlib.suppress(KernelFaultError, UnavailableError):
@@ -111,10 +117,18 @@ class CudaScheduler(Scheduler):
     def _table(self) -> CudaBlock:
         return CudaBlock(schedules.TABLE_BYTES, Placement.GUARDED, _ALIGNMENT, None, self._index)
 
+    def _store(self, operands: Sequence[Extent]) -> int:
+        """Copy the operands' extents to the device, and return their address."""
+        value = np.array(operands, np.uint64).tobytes()
+        if self._operands is None or self._operands.nbytes < len(value):
+            self._operands = CudaBlock(len(value), Placement.GUARDED, _ALIGNMENT, None, self._index)
+        call(driver.cuMemcpyHtoD, self._operands.address, value, len(value))
+        return self._operands.address
+
     def _set(
-        self, kernel: SecondBuild, schedule: Schedule, overtaken: Overtaken, operands: Sequence[Extent] = ()
+        self, kernel: SecondBuild, schedule: Schedule, overtaken: Overtaken, operands: int = 0, count: int = 0
     ) -> None:
-        value = schedule.packed(self._table.address, kernel.number, overtaken, operands)
+        value = schedule.packed(self._table.address, kernel.number, overtaken, operands, count)
         call(driver.cuMemcpyHtoD, self._addresses[kernel].schedule, value, len(value))
 
     def _rewritten(self, original: Original, texts: Sequence[str]) -> Rewritten:
@@ -128,9 +142,7 @@ class CudaScheduler(Scheduler):
         try:
             if (ptx := modules.module_with(symbol, fitting, neighbours)) is None:
                 raise UnavailableError(f"it comes with no PTX; build that in, as with -arch={self._architecture}")
-            rewritten = rewriting.rewritten(
-                ptx, symbol, support, registers, is_by_thread=original.is_by_thread, others=fitting
-            )
+            rewritten = rewriting.rewritten(ptx, symbol, support, registers, original.written, fitting)
         except (ValueError, IndexError) as error:
             raise KernelFaultError("compile-error", f"its PTX cannot be rewritten: {error}") from None
         if rewritten.unresolved:

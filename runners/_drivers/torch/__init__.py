@@ -37,6 +37,6 @@ After a kernel or a file that changed a switch, the next may get a new worker, w
   threads, registers, spills and shared memory.
 - Each library in the process that links against PyTorch. These belong to the run, and not to a kernel.
 - The switches as the kernel left them: the usual ones always, and under `others` any that was changed.
-- The device kernels that PyTorch's profiler saw at the largest served shape, or on the CPU the ops. They are absent for
-  collectives, and if the profiler cannot start.
+- The device kernels that were launched at the largest served shape, or on the CPU the ops. They are absent for
+  collectives, and if the launches cannot be watched.
 """

@@ -127,8 +127,17 @@ class TorchDevice(Device):
     def all_capabilities(self) -> frozenset[Capability]:
         if self.info.backend == "cuda":
             with contextlib.suppress(UnavailableError, KernelFaultError):
-                return super().all_capabilities() | self._gpu.capabilities
+                return super().all_capabilities() | self._gpu.capabilities | self._watching_capabilities()
         return super().all_capabilities()
+
+    def _watching_capabilities(self) -> set[Capability]:
+        try:
+            with self.watcher.unwatched():
+                pass
+        except UnavailableError:
+            return set()
+        self.watcher.stop_watching()
+        return {Capability.NATIVE_LAUNCHES}
 
     @cached_property
     def watcher(self) -> LibraryDevice:

@@ -18,6 +18,7 @@ from elftools.elf.elffile import ELFFile
 from kernelgate.runners._api.device import Geometry, Resources, Traced
 from kernelgate.runners._api.scheduler import Original, SecondBuild
 from kernelgate.runners._platform import mapped_files
+from kernelgate.runners._ptx.rewriting import Written
 
 Swap = Callable[[Original, Geometry], SecondBuild | None]
 _PYTORCH = Path(torch.__file__).resolve().parent
@@ -54,10 +55,8 @@ def watching_triton(on_launch: Callable[[Traced, bytes], None], swap: Swap | Non
             on_launch(Traced(kernel.name, geometry, resources), kernel.kernel)
             if swap is not None:
                 handle = handles.setdefault(kernel, kernel.function)
-                ptx = functools.partial(_ptx_of, kernel)
-                first = Original(kernel.name, kernel.name, handle, ptx, is_by_thread=False, owner=kernel)
                 is_dependent = getattr(kernel.metadata, "launch_pdl", False)
-                second = swap(first, replace(geometry, is_dependent=is_dependent))
+                second = swap(original_in_triton(kernel, handle), replace(geometry, is_dependent=is_dependent))
                 # A graph would keep it for later calls.
                 kernel.function = second.handle if second and not torch.cuda.is_current_stream_capturing() else handle
         return original(kernel, grid, *arguments)
@@ -71,8 +70,18 @@ def watching_triton(on_launch: Callable[[Traced, bytes], None], swap: Swap | Non
             kernel.function = handle
 
 
+def original_in_triton(kernel: Any, handle: int) -> Original:
+    ptx = functools.partial(_ptx_of, kernel)
+    return Original(kernel.name, kernel.name, handle, ptx, written=Written.BY_GROUP, owner=kernel)
+
+
 def _ptx_of(kernel: Any) -> list[str]:
     return [kernel.asm["ptx"]] if "ptx" in kernel.asm else []
+
+
+@functools.cache
+def is_pytorchs(path: Path) -> bool:
+    return path.resolve().is_relative_to(_PYTORCH)
 
 
 def loaded_extensions() -> dict[str, str]:
@@ -89,7 +98,7 @@ def extension_files() -> dict[Path, str]:
 @functools.cache
 def _extension_digest(path: Path) -> str | None:
     """Return a library's SHA-256 if it is a PyTorch extension, and otherwise None."""
-    if path.is_relative_to(_PYTORCH):
+    if is_pytorchs(path):
         return None
     with contextlib.suppress(OSError, ELFError), path.open("rb") as file:
         if str(path) in torch.ops.loaded_libraries or any(

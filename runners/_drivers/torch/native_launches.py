@@ -1,4 +1,4 @@
-"""Find the PTX of the kernels that PyTorch launches from C++: those of extensions, and those that Inductor makes."""
+"""Find the PTX of the kernels that a PyTorch launcher starts by other means than Triton's own launch."""
 
 import functools
 import gc
@@ -10,51 +10,54 @@ import torch
 
 from kernelgate.runners._api.host_code import HostLaunch
 from kernelgate.runners._api.scheduler import Original
-from kernelgate.runners._drivers.torch.loaded_code import extension_files
+from kernelgate.runners._drivers.torch.loaded_code import is_pytorchs, original_in_triton
 from kernelgate.runners._images.reading import has_cuda_code, ptx_modules
+from kernelgate.runners._images.records import ImageError
 from kernelgate.runners._images.symbols import name_of
-from kernelgate.runners._libraries.process import load_count
+from kernelgate.runners._libraries.dependencies import is_platform
+from kernelgate.runners._ptx.rewriting import Written
 
-_INDUCTORS = "torch._inductor.runtime.static_"
-
-
-@functools.lru_cache(maxsize=1)
-def _with_kernels(loads: int) -> frozenset[Path]:
-    return frozenset(path.resolve() for path in extension_files() if has_cuda_code(path))
-
-
-def cuda_extensions() -> frozenset[Path]:
-    """Return the loaded extensions that hold CUDA code."""
-    return _with_kernels(load_count())
+_INDUCTORS, _TRITONS = "torch._inductor.runtime.static_", "triton.compiler.compiler"
 
 
 class NativeLaunches:
     """Tells whose kernel a launch runs. PyTorch's own kernels, and those of libraries such as cuBLAS, are nobody's."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[str, int], Original | None] = {}
+        self._known: dict[tuple[str, int], Original] = {}
         self._ptx_in = functools.cache(lambda files: [ptx for file in sorted(files) for ptx in ptx_modules(file)])
 
     def original_of(self, launch: HostLaunch) -> Original | None:
-        if launch.is_vendors or launch.handle is None:
+        files = frozenset(filter(_holds_kernels, launch.callers))
+        if launch.is_vendors or launch.handle is None or any(map(is_pytorchs, files)):
             return None
         symbol, handle = key = launch.traced.name, launch.handle
         if key not in self._known:
-            if files := cuda_extensions() & {file.resolve() for file in launch.callers}:
-                self._known[key] = Original(name_of(symbol), symbol, handle, functools.partial(self._ptx_in, files))
-            elif kernel := _inductors_kernel(handle):
-                ptx = functools.partial(_ptx_from_cache, kernel)
-                self._known[key] = Original(symbol, symbol, handle, ptx, is_by_thread=False, owner=kernel)
-            else:
-                self._known[key] = None
+            # Where no file and no object has it, as with a kernel that CuPy compiles, it has no PTX.
+            in_files = Original(name_of(symbol), symbol, handle, functools.partial(self._ptx_in, files))
+            self._known[key] = in_files if files else _compiled_by_triton(symbol, handle) or in_files
         return self._known[key]
 
 
-def _inductors_kernel(handle: int) -> Any:
-    """Find the object through which Inductor launches a function. It keeps no list of them."""
+@functools.cache
+def _holds_kernels(file: Path) -> bool:
+    try:
+        return not is_platform(file) and has_cuda_code(file)
+    except ImageError:
+        return False
+
+
+def _compiled_by_triton(symbol: str, handle: int) -> Original | None:
+    """Find the object through which Inductor or Triton launches a function. Neither keeps a list of them."""
     objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if str(kind.__module__).startswith(_INDUCTORS)}
-    return next((each for each in objects if type(each) in kinds and getattr(each, "function", None) == handle), None)
+    kinds = {kind for kind in set(map(type, objects)) if str(kind.__module__).startswith((_INDUCTORS, _TRITONS))}
+    kernel = next((each for each in objects if type(each) in kinds and getattr(each, "function", None) == handle), None)
+    if kernel is None:
+        return None
+    if type(kernel).__module__ == _TRITONS:
+        return original_in_triton(kernel, handle)
+    ptx = functools.partial(_ptx_from_cache, kernel)
+    return Original(symbol, symbol, handle, ptx, written=Written.BY_GROUP, owner=kernel)
 
 
 def _ptx_from_cache(kernel: Any) -> list[str]:

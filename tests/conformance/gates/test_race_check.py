@@ -2,7 +2,7 @@
 
 import pytest
 
-from kernelgate._gates.repeat import gate, race_shapes
+from kernelgate._gates.repeat import gate, oclgrind_shapes
 from kernelgate._judge.request import Request
 from kernelgate._run.controls import controls_for
 from kernelgate.runners._api.device import Geometry, Resources, Traced
@@ -113,7 +113,12 @@ def test_the_controls_go_only_with_local_memory_and_oclgrind(project, monkeypatc
         return {fault.name for baseline, fault in controls if baseline.kernel.name == "tiled_sum"}
 
     with_local = local_memory.source("reused")
-    assert planned(with_local) == {"local_tile_reused", "read_past_local_memory"}
+    assert planned(with_local) == {
+        "local_tile_reused",
+        "read_past_local_memory",
+        "read_past_a_private_array",
+        "read_into_padding",
+    }
     assert planned(SUM) == planned(with_local, sanitized=True) == set()
     monkeypatch.setattr(simulator, "PACKAGE", "not_installed")
     assert planned(with_local) == set()
@@ -143,9 +148,9 @@ def test_groups_come_to_loop_over_the_batch_and_each_function_runs(project):
     kernel = project.declare(
         f'kg.kernel(ref.row_sum(dtype="f32"), source="sum.cl", served={served}, name="k")(lambda image, x, y: 0)'
     )
-    race_shapes.run_all(kernel, runs := ModelRuns())
+    oclgrind_shapes.run_all(kernel, runs := ModelRuns())
     assert any(shape["n"] == 1 << 19 for shape in runs.shapes)
     kernel.served = kernel.served[:1]
-    race_shapes.run_all(kernel, runs := ModelRuns())
+    oclgrind_shapes.run_all(kernel, runs := ModelRuns())
     assert any(shape["rows"] > 128 for shape in runs.shapes)
     assert len(runs.shapes) <= 5

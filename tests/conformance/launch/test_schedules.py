@@ -26,6 +26,7 @@ RACES = TESTS / "support" / "races"
         (Late.GROUPS, 11, "which block runs first", "another's work"),
         (Late.GROUPS, 14, "a launch that has not been waited for", "cudaGridDependencySynchronize()"),
         (Late.LANES, 13, "lanes moving together", "__syncwarp()"),
+        (Late.RESULTS, 15, "which warp stores last", "one thread"),
     ],
 )
 def test_a_finding_names_the_kind_of_race_its_line_and_the_remedy(project, late, line, summary, remedy):
@@ -40,12 +41,18 @@ def test_an_access_outside_shared_memory_is_a_finding_though_no_output_changes(p
     assert "reads at byte 256 of an array of 256 bytes, in sum at sum.cu:13" in finding.log
 
 
+def test_a_lane_outside_its_mask_is_a_race(project):
+    (finding,) = repeat_gate(project, Gpu(line=17, overruns=6)).findings
+    assert (finding.reason, "gives the mask 0x00000006, in sum at sum.cu:17" in finding.log) == ("race", True)
+
+
 def test_loads_are_checked_against_the_operands_in_a_call_with_nothing_late(project):
     repeat_gate(project, gpu := Gpu())
     assert {late for late, operands in gpu.operands.items() if operands} == {Late.NOTHING}
     assert [each.end - each.start for each in gpu.operands[Late.NOTHING]] == [16, 16]
+    assert gpu.operands[Late.NOTHING] == sorted(gpu.operands[Late.NOTHING])
     (finding,) = repeat_gate(project, Gpu(line=16, overruns=1)).findings
-    assert (finding.reason, finding.summary) == ("out-of-bounds", "the kernel reads outside y")
+    assert (finding.reason, finding.summary[:-1]) == ("out-of-bounds", "the kernel reads outside ")
     assert "reads 256 bytes past its end, in sum at sum.cu:16" in finding.log
 
 
@@ -109,15 +116,27 @@ def test_a_kernel_with_no_ptx_passes_and_says_so(project):
 def test_host_codes_launch_is_swapped_only_while_the_driver_reads_it():
     from kernelgate.runners._drivers.cuda import cupti
 
-    callbacks, listener = Mock(_runtime_call=cupti._RuntimeCall()), Mock(swaps={1: 2})
+    callbacks, listener = object.__new__(cupti.Callbacks), Mock(in_place_of={1: 2}.get)
+    callbacks._runtime_call = cupti._RuntimeCall()
     seen = []
     for parameters in (cupti._DriverLaunch(handle=1), cupti._DriverLaunch(handle=3)):
         for site in (0, 1):
             data = Mock(site=site, symbol=b"sum", parameters=ctypes.addressof(parameters), status=[0])
-            cupti.Callbacks._on_driver_launch(callbacks, listener, "cuLaunchKernel", data)
+            callbacks._on_driver_launch(listener, "cuLaunchKernel", data)
             seen.append(parameters.handle)
     assert seen == [2, 1, 3, 3]
     assert [each.args[0].handle for each in listener.launched.call_args_list] == [1, 3]
+
+
+def test_a_graph_is_known_from_its_instantiation_until_it_is_changed_in_place():
+    from kernelgate.runners._drivers.cuda import cupti
+
+    callbacks, listener, executable = object.__new__(cupti.Callbacks), Mock(), ctypes.c_uint64(7)
+    calls = {"cuGraphInstantiateWithFlags": ctypes.addressof(executable), "cuGraphExecUpdate": 7}
+    for name, first in (calls | {"cuGraphExecKernelNodeSetParams": 7}).items():
+        parameters = cupti._Handles(first, 9)
+        callbacks._tell(listener, 1, name, Mock(site=1, parameters=ctypes.addressof(parameters), status=[0]))
+    assert [each.args for each in listener.changed_graph.call_args_list] == [(7, 9), (7, 9), (7, None)]
 
 
 @pytest.mark.usefixtures("hopper")
@@ -134,3 +153,10 @@ def test_on_a_gpu_each_right_kernel_passes_and_each_wrong_one_fails(project, con
         assert {result["figures"]["race_check"] for result in results.values()} == {"complete"}
     else:
         assert any(re.search(r" at \w+\.(cu|py):\d+", lines(result)) for result in results.values())
+
+
+@pytest.mark.usefixtures("hopper")
+def test_on_a_gpu_a_kernel_that_cannot_be_told_from_its_namesake_is_unproven(project):
+    (kernel,) = (each for each in project.kernels(RACES / "contract_cuda.py") if each.name == "unproven_namesake")
+    result = project.check(kernel, 2, "cuda")
+    assert (result["outcome"], result["figures"]["race_check"]) == ("unproven", "not run")

@@ -54,6 +54,42 @@ def test_a_misspelt_requirement_is_refused(checkout, words, cause):
     checkout.verify("run.json", "--require", words).says(2, cause)
 
 
+def without_race_check(run):
+    (check,) = (row for row in run["checks"] if "row_sum::gate2" in row["id"])
+    check["figures"].update(race_check="not run", race_gap="it comes with no PTX")
+
+
+@pytest.mark.parametrize("command", ["verify", "show", "show --markdown"])
+def test_a_pass_without_its_check_for_races_says_so_wherever_it_is_shown(checkout, command):
+    checkout.policy()
+    line = "RACES not fully checked in row_sum on opencl: it comes with no PTX"
+    checkout.kernelgate(*command.split(), checkout.receipt("gap.json", without_race_check)).says(0, line)
+    assert "RACES" not in checkout.kernelgate(*command.split(), "run.json").text
+
+
+def test_the_page_says_so_in_its_headline(checkout):
+    checkout.kernelgate("show", checkout.receipt("gap.json", without_race_check), "--html", "gap.html").says(0)
+    assert "Races were not fully checked in 1 kernel." in (checkout.path / "gap.html").read_text()
+
+
+def test_a_policy_can_require_the_check_for_races_and_waive_it(checkout):
+    gap, strict = checkout.receipt("gap.json", without_race_check), f"{ON_OPENCL}\nrequire_race_check = true"
+    checkout.policy()
+    checkout.verify(gap).holds("1 without a complete check for races")
+    checkout.policy(strict)
+    before = policy_in_tree(checkout.path)
+    checkout.verify("run.json").holds()
+    checkout.verify(gap).fails("unproven: the policy requires a complete check for races: it comes with no PTX")
+    checkout.policy(strict, ['kernel = "row_sum"\ngate = 2'])
+    checkout.verify(gap).holds("1 waived")
+    checkout.policy()
+    assert relaxations(before, policy_in_tree(checkout.path)) == [
+        "the policy no longer requires a complete check for races"
+    ]
+    checkout.policy('require_race_check = "yes"')
+    checkout.verify(gap).says(2, "must be true or false")
+
+
 def test_machines_add_up_and_a_chip_is_the_device_that_ran(checkout):
     gpu = checkout.receipt("gpu.json", on_gpu)
     checkout.verify("run.json", gpu, "--require=opencl,cuda").holds("20 of 20 checks")

@@ -2,10 +2,12 @@
 
 import runpy
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 from walking import PAGES, walk
 
+from kernelgate.receipts._render.summary import race_lines
 from kernelgate.runners._ptx.schedules import Late
 
 from support.paths import ROOT
@@ -44,6 +46,9 @@ def test_the_worked_sum_has_the_products_numbers_and_picture():
 def test_races(page):
     (finding,) = repeat_gate(page.project, Gpu(Late.STORES, 15)).findings
     page.shows("no fence", "\n".join([finding.summary, *finding.lines]))
+    result = repeat_gate(page.project, Gpu(has_ptx=False))
+    checks = [Mock(kernel="row_sum", backend="cuda", race_gap=result.figures["race_gap"])]
+    page.shows("RACES", "\n".join(race_lines(Mock(checks=checks, kernel_titles=dict))))
 
 
 @walk("receipts.md")

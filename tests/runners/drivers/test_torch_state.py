@@ -282,7 +282,7 @@ class TestTensors:
         assert reasons(project, text, 2) == reasons(project, text, 3) == []
 
 
-def test_the_profiler_lists_device_kernels_beside_a_graph_capture(cuda, project):
+def test_device_kernels_are_listed_beside_a_graph_capture(cuda, project):
     if not torch.cuda.is_available():
         pytest.skip("PyTorch is built without CUDA")
     project.contract(row_max().replace('"cpu"', '"cuda"'))

@@ -13,13 +13,23 @@ from support.kernels import local_memory
 from support.kernels.local_memory import PAIRS, RIGHT
 
 
-def simulate(project, text, *options, n=128, seconds=30, ignored=(), sub_groups=None):
+def simulate(project, text, *options, n=128, seconds=30, ignored=(), sub_groups=None, **more):
     source = Source(project.write("sum.cl", text), options, project.path)
     buffers = (np.random.default_rng(0).random(n, np.float32).tobytes(), bytes(4), bytes(256))
     arguments = (*(BufferOffset(index, 0) for index in range(3)), np.int32(n).tobytes(), Local(256))
     sizes = ((1, 1, 1), (64, 1, 1))
     job = Job(
-        source, default_folder(), "sum", *sizes, buffers, arguments, True, seconds, frozenset(ignored), sub_groups
+        source,
+        default_folder(),
+        "sum",
+        *sizes,
+        buffers,
+        arguments,
+        True,
+        seconds,
+        frozenset(ignored),
+        sub_groups,
+        **more,
     )
     return simulator.simulate(job)
 
@@ -95,6 +105,12 @@ def test_a_fault_that_is_ignored_hides_no_other(project):
 def test_a_launch_that_cannot_finish_says_why_and_has_no_fault(project, body, why, ran_in_part):
     verdict = simulate(project, local_memory.with_body(body), seconds=0.1)
     assert (verdict.fault, why in verdict.stopped, verdict.ran_in_part) == (None, True, ran_in_part), verdict
+
+
+@pytest.mark.parametrize(("read", "reason"), [("vload4(0, x + n - 1).x", None), ("x[n]", "out-of-bounds")])
+def test_a_read_must_start_within_its_buffer(project, read, reason):
+    verdict = simulate(project, local_memory.with_body(f"work[t] = {read};"), padding=0, checks_reads=True)
+    assert (verdict.fault and verdict.fault.reason, verdict.stopped) == (reason, "")
 
 
 def test_a_race_before_the_time_runs_out_still_counts(project):

@@ -4,12 +4,12 @@ import re
 
 import pytest
 
-from kernelgate.runners._compilers import nvrtc, ptxas
+from kernelgate.runners._compilers import cuda, nvrtc, ptxas
 from kernelgate.runners._drivers.cuda.scheduler import support_ptx
 from kernelgate.runners._images.reading import codes, usages
 from kernelgate.runners._ptx import modules, reading, rewriting
-from kernelgate.runners._ptx.global_bounds import READS_OPERAND
-from kernelgate.runners._ptx.schedules import Late
+from kernelgate.runners._ptx.rewriting import Written
+from kernelgate.runners._ptx.schedules import Checked, Late
 from kernelgate.runners._sources.sources import Source
 
 from support.paths import ROOT
@@ -71,7 +71,7 @@ def test_lanes_pause_once_after_each_place_where_they_may_meet_and_never_in_trit
     body = "ld.shared.b32 %r1, [%r2]; st.shared.b32 [%r2], %r1; bar.warp.sync -1; st.b32 [%rd1], %r1;"
     assert len(sites(body, Late.LANES)) == 2
     assert sites("ld.global.b32 %r1, [%rd1];", Late.LANES) == []
-    assert Late.LANES not in rewritten(body, is_by_thread=False).late
+    assert Late.LANES not in rewritten(body, written=Written.BY_GROUP).late
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,10 @@ def test_an_atomic_is_held_behind_a_signal_only_if_nothing_orders_them(between, 
 )
 def test_in_triton_it_is_held_across_a_barrier_if_the_signal_has_one_address(index, barrier, is_by_thread, is_held):
     body = f"mov.u32 %r4, {index}; mad.wide.u32 %rd2, %r4, 4, %rd3; red.global.add.u32 [%rd1], %r2; {barrier}"
-    result = rewritten(f"{body} atom.global.inc.u32 %r3, [%rd2], 9; st.b32 [%rd4], %r3;", is_by_thread=is_by_thread)
+    result = rewritten(
+        f"{body} atom.global.inc.u32 %r3, [%rd2], 9; st.b32 [%rd4], %r3;",
+        written=Written.BY_THREAD if is_by_thread else Written.BY_GROUP,
+    )
     assert any(site.what == "of the atomic" for site in result.sites) == is_held
     assert result.text.count("bar.sync") == 1 + is_held
 
@@ -181,8 +184,60 @@ def test_an_uncertain_access_is_left_alone_where_memory_has_no_name():
 def test_each_load_from_global_memory_is_checked(tmp_path, instruction, is_checked):
     need("ptxas")
     result = rewriting.rewritten(module(instruction), "k", support_ptx(cache := tmp_path.parent / "ptx"), 32)
-    assert any(site.what == READS_OPERAND for site in result.sites) == is_checked
+    assert any(site.checked is Checked.OPERAND for site in result.sites) == is_checked
     assert ptxas.assemble(result.text, "k", "sm_90", cache).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    ("instruction", "is_checked"),
+    [
+        ("shfl.sync.bfly.b32 %r1|%p1, %r2, 1, 31, %r3;", True),
+        ("@%p1 vote.sync.ballot.b32 %r1, %p2, -2;", True),
+        ("bar.warp.sync 0xffff;", True),
+        ("shfl.sync.bfly.b32 %r1, %r2, 1, 31, -1;", False),
+        ("bar.sync 1, 64;", False),
+    ],
+)
+def test_a_mask_is_checked_unless_it_names_every_lane(tmp_path, instruction, is_checked):
+    need("ptxas")
+    result = rewriting.rewritten(module(instruction), "k", support_ptx(cache := tmp_path.parent / "ptx"), 32)
+    assert any(site.checked is Checked.MASK for site in result.sites) == is_checked
+    assert ptxas.assemble(result.text, "k", "sm_90", cache).startswith(b"\x7fELF")
+
+
+PRIVATE = """extern "C" __global__ void k(float* x, int n) {
+    float first[5], second[3];
+    for (int i = 0; i < 5; i++) first[i] = x[i];
+    for (int i = 0; i < 3; i++) second[i] = x[5 + i];
+    for (int i = 0; i < 3; i++) x[i] = first[i + 2] * second[i] + (n ? x : first)[n];
+}"""
+
+
+@pytest.mark.parametrize("release", [(12, 8), (13, 0)])
+def test_an_unoptimised_build_checks_each_private_array_against_its_own_size(tmp_path, monkeypatch, release):
+    need("ptxas")
+    cache, source = tmp_path.parent / "ptx", Source(tmp_path / "k.cu", (), tmp_path)
+    source.path.write_text(PRIVATE)
+    support_ptx(cache)
+    monkeypatch.setattr(nvrtc, "release", lambda: release)
+    (ptx,) = cuda.unoptimised_ptx(source, "sm_90", cache)
+    result = rewriting.rewritten(ptx, "k", support_ptx(cache), 32, Written.UNOPTIMISED)
+    sizes = re.findall(r"mov\.u32 %kg_size, (\S+);", result.text)
+    checks = {(site.what, site.lines[0].number, size) for site, size in zip(result.sites, sizes, strict=True)}
+    # A pointer that may be to `x` is left alone.
+    assert checks == {("writes", 3, "20"), ("writes", 4, "12"), ("reads", 5, "20"), ("reads", 5, "12")}
+    assert ptxas.assemble(result.text, "k", "sm_90", cache).startswith(b"\x7fELF")
+
+
+def test_an_unoptimised_build_takes_vectors_from_arrays_that_are_not_aligned_for_them():
+    body = ".shared .align 4 .b8 own[32]; ld.local.v4.b32 {%r1, %r2, %r3, %r4}, [%rd1]; st.global.b32 [%rd2], %r1;"
+    text = rewritten(body, written=Written.UNOPTIMISED).text
+    assert (text.count("kernelgate_copy_bytes"), ".shared .align 16 .b8 own[32]" in text) == (1, True)
+
+
+def test_warps_pause_again_only_before_a_store_that_follows_a_read_of_shared_memory():
+    read, store = "ld.shared.b32 %r1, [%r2];", "st.global.b32 [%rd1], %r1;"
+    assert [len(sites(body, Late.RESULTS)) for body in (store + read, read + store + store)] == [0, 1]
 
 
 def test_of_accesses_at_offsets_from_one_address_the_outer_two_are_checked():

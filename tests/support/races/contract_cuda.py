@@ -9,11 +9,11 @@ SHAPES = {"served": [{"rows": 4, "n": 1024}], "dims": {"n": kg.dim(tile=128, ste
 
 def pair(name, launcher, source="races.cu", versions=("right", "wrong"), flags=(), **more):
     for version in versions:
-        options = [f"-DRIGHT={int(version == 'right')}", "-arch=sm_90a", *flags]
+        options = [f"-DRIGHT={int(version != 'wrong')}", "-arch=sm_90a", *flags]
         kg.kernel(ROW_SUM, name=f"{version}_{name}", source=source, options=options, **SHAPES | more)(launcher)
 
 
-def declare(name, threads=128, parts=1, shared=0, first="", then="", **attributes):
+def declare(name, threads=128, parts=1, shared=0, first="", then="", versions=("right", "wrong"), **attributes):
     def launch(image, scratch, x, y, rows, n):
         arguments = (x, y, scratch(1024 * rows), scratch(4 * rows), n)
         if first:
@@ -22,7 +22,7 @@ def declare(name, threads=128, parts=1, shared=0, first="", then="", **attribute
         if then:
             image[then][(1, rows), 1](*arguments)
 
-    pair(f"{name}_after_{first}" if attributes.get("dependent") else name, launch)
+    pair(f"{name}_after_{first}" if attributes.get("dependent") else name, launch, versions=versions)
 
 
 for each in ("slots_reused", "tile_reused_in_loop", "counters_cleared", "reused_in_a_function"):
@@ -37,6 +37,10 @@ for each in ("parts_with_trigger", "parts_with_last_trigger", "parts_without_tri
     declare("dependent", parts=4, first=each, dependent=True)
 for each in ("past_an_array_in_a_function", "before_swapped_buffers", "past_an_operand"):
     declare(each)
+for each in ("result_of_every_thread", "lane_outside_its_mask", "past_a_private_array"):
+    declare(each)
+for each in ("halves_with_masks", "private_array_as_vectors"):
+    declare(each, versions=["right"])
 declare("specialised", 384)
 declare("matrix_tile_reused")
 declare("fence_before_barrier", parts=4, first="clear")
@@ -77,3 +81,11 @@ def row_sum(lib, x, y, rows, n, stream):
 
 pair("linked", row_sum, ["linked.cu", "linked_part.cu"], flags=["-rdc=true"])
 pair("namesake", row_sum, ["namesake_other.cu", "namesake.cu"])
+pair("namesake", row_sum, ["namesake_other.cu", "namesake.cu"], ["unproven"], ["-DALONE"])
+
+
+def replay(lib, x, y, rows, n, stream):
+    lib.replay(x, y, rows, n, stream)
+
+
+pair("graph", replay, "graph.cu")

@@ -1,4 +1,4 @@
-"""Kernels that PyTorch launches from C++, as right_NAME and as wrong_NAME: an extension's, and Inductor's."""
+"""Kernels that PyTorch launches from C++, as right_NAME and as wrong_NAME: an extension's, Inductor's, and a graph's."""
 
 import functools
 from ctypes import CDLL, c_void_p
@@ -64,7 +64,24 @@ def compiled(x, is_right):
     return doubled_sums(x, is_right)
 
 
-for launcher, n in ((extension, 4), (compiled, 256)):
+@functools.cache
+def captured(rows, is_right):
+    x, y, parts = (torch.zeros(rows, n, device="cuda") for n in (256, 1, 256))
+    staged[(rows,)](x, y, parts, is_right)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        parts.zero_()
+        staged[(rows,)](x, y, parts, is_right)
+    return graph, x, y, parts
+
+
+def replayed(x, rows, is_right):
+    graph, own_x, y, _ = captured(rows, is_right)
+    own_x.copy_(x)
+    graph.replay()
+    return y[:, 0].clone()
+
+
+for launcher, n in ((extension, 4), (compiled, 256), (replayed, 256)):
     for version in ("right", "wrong"):
         kg.kernel(
             ref.row_sum(dtype="f32"),

@@ -9,7 +9,7 @@ from kernelgate._judge.check import CheckContext
 from kernelgate._launch.heartbeat import Heartbeat
 from kernelgate._launch.image_harness import ImageHarness
 from kernelgate.runners._api.device import DeviceInfo, Function, ImageDevice, Limits, Parameter, Resources
-from kernelgate.runners._api.scheduler import Original, Overrun, Scheduler, SecondBuild
+from kernelgate.runners._api.scheduler import Original, Scheduler, SecondBuild, Violation
 from kernelgate.runners._errors import KernelFaultError, UnavailableError
 from kernelgate.runners._memory.host import HostBlock
 from kernelgate.runners._ptx import rewriting
@@ -33,6 +33,8 @@ PTX = """.version 8.0 .target sm_90 .address_size 64
     st.volatile.global.b32 [%rd], %r;
     .loc 1 16 0
     ld.global.b32 %r, [%rd];
+    .loc 1 17 0
+    bar.warp.sync 6;
 }"""
 
 
@@ -98,7 +100,7 @@ class Gpu(ImageDevice, Scheduler):
         self.operands[schedule.late] = operands
 
     def finish(self, kernels):
-        return Overrun(self.sites[-1], 256, self.overruns, 0) if self.overruns else None
+        return Violation(self.sites[-1], 256, self.overruns, 0) if self.overruns else None
 
     def with_lines(self, kernel):
         return self.rewritten

@@ -43,6 +43,56 @@ KERNEL(clear_both) { counts[ROW] = parts[ROW] = 0; }
 
 // ---- Warps ----
 
+// The last step needs no barrier behind it, as long as only its own thread stores the result.
+KERNEL(result_of_every_thread) {
+    __shared__ float sums[128];
+    sums[T] = own_sum(x, n);
+    for (int step = 64; step; step /= 2) {
+        __syncthreads();
+        if (T < step) sums[T] += sums[T + step];
+    }
+    if (T == 0 || !RIGHT) y[ROW] = sums[0];
+}
+
+KERNEL(lane_outside_its_mask) {
+    float sum = block_sum(own_sum(x, n));
+    sum = __shfl_sync(RIGHT ? ~0u : ~2u, sum, 0);
+    if (T == 0) y[ROW] = sum;
+}
+
+// Each half of a warp has a mask of its own.
+KERNEL(halves_with_masks) {
+    float sum = own_sum(x, n);
+    for (int step = 8; step; step /= 2) sum += __shfl_xor_sync(0xffffu << (T & 16), sum, step);
+    sum = block_sum(T % 16 ? 0 : sum);
+    if (T == 0) y[ROW] = sum;
+}
+
+// In registers, it does not matter that the vector would be misaligned in memory.
+KERNEL(private_array_as_vectors) {
+    float loaded[5], sum = 0;
+    for (int start = 4 * T; start < n; start += 4 * blockDim.x) {
+        *(float4*)(loaded + 1) = *(const float4*)(x + ROW * n + start);
+#pragma unroll
+        for (int i = 1; i < 5; i++) sum += loaded[i];
+    }
+    sum = block_sum(sum);
+    if (T == 0) y[ROW] = sum;
+}
+
+// The arrays live in registers, so the optimiser drops the stray store.
+KERNEL(past_a_private_array) {
+    float parts_of_four[4] = {}, loaded[4];
+    for (int start = 4 * T; start < n; start += 4 * blockDim.x) {
+#pragma unroll
+        for (int i = 0; i < 4 + !RIGHT; i++) loaded[i] = at(x, n, start + i);
+#pragma unroll
+        for (int i = 0; i < 4; i++) parts_of_four[i] += loaded[i];
+    }
+    const float sum = block_sum(parts_of_four[0] + parts_of_four[1] + parts_of_four[2] + parts_of_four[3]);
+    if (T == 0) y[ROW] = sum;
+}
+
 KERNEL(slots_reused) {
     const float first = block_sum<RIGHT>(own_sum(x, n) * 0.5f), second = block_sum<RIGHT>(own_sum(x, n) * 0.25f);
     if (T == blockDim.x - 1) y[ROW] = first + 2 * second;
