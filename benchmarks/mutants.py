@@ -37,8 +37,11 @@ LABELS = HERE / "mutation/labels.tsv"
 
 # The split is by project, and was fixed before any survivor was read. No gate is mended for the second set.
 SETS = {
-    "tuning": ["fixtures", "leetcuda", "llama2", "liger", "ggml_opencl"],
-    "held_out": ["llmc_cuda", "llmc_c", "sgemm", "cuda_samples", "clblast", "tutorials"],
+    "tuning": [
+        *("fixtures", "leetcuda", "llama2", "liger", "ggml_opencl"),
+        *("llmc_cuda", "llmc_c", "sgemm", "cuda_samples", "clblast", "tutorials"),
+    ],
+    "held_out": ["yalm", "llama2_cu", "darknet", "sgemm_practice", "nvidia_blog", "shoc", "mygemm"],
 }
 # These are declared in real/, and the other projects in mutation/.
 REAL = {"liger": "rms_norm geglu softmax", "ggml_opencl": "norm rms_norm rms_norm_mul gelu sum_rows cumsum argmax"}

@@ -1,7 +1,7 @@
 """Kernels of NVIDIA's cuda-samples."""
 
 from excerpts import lines, source
-from study_ops import dot, matmul, tiled, transposed
+from study_ops import dot, exclusive_scan, matmul, tiled, transposed
 
 import kernelgate as kg
 from kernelgate import references as ref
@@ -28,11 +28,6 @@ def single_pass_sum(image, scratch, x, y, n):
     sums = scratch(4 * blocks)
     image["reduceSinglePass<128, false>"][blocks, 128, 4 * 128](x, sums, n)
     image.first[1, 1](y, sums)
-
-
-@kg.op(x="rows n: i32", out={"y": "rows n: i32"})
-def exclusive_scan(f, x):
-    return f.cumsum(x, "n") - x
 
 
 @kg.kernel(exclusive_scan(dtype="f32"), source=SCAN, served=[{"rows": 8, "n": 1024}], domain={"x": (0, 10_000)})

@@ -17,6 +17,13 @@ COMMITS = {
     "NVIDIA/cuda-samples": "c94ff366",
     "CNugteren/CLBlast": "eeff2514",
     "triton-lang/triton": "5c846f01",
+    "andrewkchan/yalm": "6cd1ef6",
+    "ankan-ban/llama2.cu": "cb0c6fa",
+    "pjreddie/darknet": "f6afaabc",
+    "wangzyon/NVIDIA_SGEMM_PRACTICE": "d6068b1",
+    "NVIDIA-developer-blog/code-samples": "72d62ec",
+    "vetter/shoc": "0aea03b",
+    "CNugteren/myGEMM": "e2a3645",
 }
 FOLDER = Path(__file__).parent / ".kernelgate/excerpts"
 

@@ -30,6 +30,16 @@ def transposed(f, x):
     return x
 
 
+@kg.op(a="k m", b="n k", before="n m", out={"c": "n m"})
+def gemm_by_columns(f, a, b, before, alpha=1.5, beta=0.75):
+    return alpha * f.sum(a * b, "k") + beta * before
+
+
+@kg.op(x="rows n: i32", out={"y": "rows n: i32"})
+def exclusive_scan(f, x):
+    return f.cumsum(x, "n") - x
+
+
 def tiled(m, n, k):
     """Return `served` and `dims` for a product of whole tiles."""
     steps = {"m": m, "n": n, "k": k}
