@@ -1,6 +1,7 @@
 """How a graph's values depend on the index along an axis of its inputs. The gates choose their inputs by this."""
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -9,7 +10,8 @@ import numpy as np
 from kernelgate.references._formats import Array
 from kernelgate.references._formula.graph import Node
 from kernelgate.references._torch.graph import Graph
-from kernelgate.references._torch.values import AXES, RANK, padded, with_size
+from kernelgate.references._torch.rules.windows import has_windows
+from kernelgate.references._torch.values import AXES, RANK, Sizes, padded, with_size
 
 _NONE = np.iinfo(np.int32).max
 
@@ -32,6 +34,46 @@ class Mixing(NamedTuple):
     node: Node
     #: The most indexes from one end to the other of what it combines.
     width: int
+
+
+def carried(graph: Graph, axes: Mapping[str, int]) -> dict[str, int] | None:
+    """Return the axis of each output that an axis of some inputs becomes, if every step plainly treats it as a batch.
+
+    This reads only shapes, and so is quick at any size. None means that it cannot tell, and `follow` can.
+    """
+    found: dict[Node, int] = {}
+    for node in graph.nodes:
+        if node.operand is not None and node.operand in axes:
+            found[node] = RANK - len(graph.inputs[node.operand].dims) + axes[node.operand]
+        elif own := {found[arg] for arg in node.args if arg in found}:
+            axis, *others = own
+            is_even = all(arg in found or _is_uniform(graph, arg, axis) for arg in node.args)
+            after = _axis_after(node, graph.shapes[node.args[0]], axis) if node.move else axis
+            if others or not is_even or node.along == AXES[axis] or after is None:
+                return None
+            found[node] = after
+    if not all(root in found for root in graph.results.values()):
+        return None
+    return {name: found[root] - RANK + len(graph.outputs[name].dims) for name, root in graph.results.items()}
+
+
+def _is_uniform(graph: Graph, node: Node, axis: int) -> bool:
+    """Tell whether a value is the same all along an axis, by its shape."""
+    is_broadcast = node.move is not None and node.move.function is np.broadcast_to
+    return graph.shapes[node.args[0] if is_broadcast else node][axis] == 1
+
+
+def _axis_after(node: Node, before: Sizes, axis: int) -> int | None:
+    """Return where a move puts an axis, if it moves each entry along it in the same way."""
+    assert node.move is not None
+    function, after = node.move.function, node.move.shape
+    if function is np.transpose:
+        return int(node.move.arguments[0].index(axis))
+    if function is np.reshape and before[axis] > 1:
+        outer = math.prod(before[:axis])
+        return next((at for at in range(RANK) if (math.prod(after[:at]), after[at]) == (outer, before[axis])), None)
+    keeps_place = function is np.broadcast_to or (has_windows([node]) and axis < RANK - 2)
+    return axis if keeps_place and after[axis] == before[axis] else None
 
 
 def follow(graph: Graph, axes: Mapping[str, int]) -> Mixing | dict[str, Array]:

@@ -8,11 +8,10 @@ import numpy as np
 
 from kernelgate.references._errors import DeclarationError
 from kernelgate.references._evaluate.float64 import Float64, compute
-from kernelgate.references._formats import Array
 from kernelgate.references._formula.op import DOT_COST, Operand, Shape
 from kernelgate.references._formula.rules import Integers
 from kernelgate.references._torch import scans
-from kernelgate.references._torch.dependence import Mixing, follow, inputs_beneath, sentinels
+from kernelgate.references._torch.dependence import Mixing, carried, follow, inputs_beneath, sentinels
 from kernelgate.references._torch.graph import Graph
 
 # A batch dimension is tested on so many rows. Some of them are then evaluated alone, and must give the same values.
@@ -92,6 +91,8 @@ class Structure:
         if _steps(graph) != _steps(self.graph) or graph.has_empty_tensor != self.graph.has_empty_tensor:
             return False
         axes = {name: each.dims.index(dim) for name, each in self._inputs.items() if dim in each.dims}
+        if carried(graph, axes) == {name: each.dims.index(dim) for name, each in outputs.items()}:
+            return True
         indexes = follow(graph, axes)
         if isinstance(indexes, Mixing):
             return False
@@ -109,9 +110,11 @@ class Structure:
         }
         chosen = {name: array.take(_SOME_ROWS, axes[name]) if name in axes else array for name, array in values.items()}
         return all(
-            _are_close(
+            np.allclose(
                 compute(graph, values, {}, {}, Float64(), name).take(_SOME_ROWS, output.dims.index(dim)),
                 compute(fewer, chosen, {}, {}, Float64(), name),
+                rtol=1e-9,
+                equal_nan=True,
             )
             for name, output in outputs.items()
         )
@@ -125,7 +128,9 @@ class Structure:
             for at, dim in enumerate(operand.dims):
                 # Along a dimension of size 1 nothing is combined, so it is followed where it is longer.
                 at_size = self._probes[dim][1] if shape[dim] == 1 and dim in self._probes else graph
-                if dim not in batch_dims and isinstance(mixing := follow(at_size, {name: at}), Mixing):
+                if dim in batch_dims or carried(at_size, {name: at}):
+                    continue
+                if isinstance(mixing := follow(at_size, {name: at}), Mixing):
                     found[name][dim] = mixing
         return found
 
@@ -162,11 +167,6 @@ def work(graph: Graph) -> float:
     """Return roughly what one step of evaluating a graph costs, in elements, if it has the usual number of steps."""
     sizes = [math.prod(shape) for node, shape in graph.shapes.items() if node.move is None or node.move.repeats]
     return max(max(sizes), sum(sizes) / _USUAL_STEPS) + graph.multiply_adds({}) * DOT_COST
-
-
-def _are_close(a: Array, b: Array) -> bool:
-    # Most are equal, which is ten times as quick to tell.
-    return np.array_equal(a, b) or np.allclose(a, b, rtol=1e-9, equal_nan=True)
 
 
 def _steps(graph: Graph) -> list[object]:

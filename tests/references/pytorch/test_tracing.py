@@ -13,7 +13,7 @@ from torch.nn import functional
 from kernelgate import references as ref
 from kernelgate.references._errors import DeclarationError
 from kernelgate.references._protocol import STRICT, Integers
-from kernelgate.references._torch import reference
+from kernelgate.references._torch import reference, structure
 
 from support.paths import TESTS
 
@@ -56,11 +56,21 @@ def doubled_first_row(x):
         (lambda x: x + torch.arange(len(x))[:, None], ("n",), ()),
         (lambda x: torch.cat([x[:12], 2 * x[12:]]), ("n",), ()),
         (doubled_first_row, ("n",), ()),
+        (lambda x: x.cumsum(0), ("n",), ("rows",)),
+        (lambda x: x.t().reshape(x.shape), (), ()),
+        (lambda x: (x.reshape(2, -1) * torch.tensor([[1.0], [2.0]])).reshape(x.shape), ("n",), ()),
     ],
 )
 def test_a_batch_dimension_is_one_whose_entries_depend_on_neither_each_other_nor_their_place(function, batch, reduced):
     op = traced(function, {"rows": 32, "n": 10}, x="rows n")
     assert (op.batch_dims, op.reduced_dims["x"]) == (batch, reduced)
+
+
+def test_the_batch_of_a_convolution_is_told_without_evaluating_it(monkeypatch):
+    monkeypatch.delattr(structure, "compute")
+    shape = dict(b=5, c=2, h=9, w=9, o=3, r=3, s=3)
+    op = traced(lambda x, f: functional.conv2d(x, f, padding=1).relu(), shape, x="b c h w", f="o c r s")
+    assert op.batch_dims == ("b", "o")
 
 
 def test_the_size_of_a_convolution_follows_from_the_others():
