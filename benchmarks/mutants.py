@@ -35,7 +35,8 @@ HERE = Path(__file__).resolve().parent
 LABELS = HERE / "mutation/labels.tsv"
 
 
-# The split is by project, and was fixed before any survivor was read. No gate is mended for the second set.
+# The split is by project, and was fixed before any survivor was read. The figure of the second set is that of
+# its first run.
 SETS = {
     "tuning": [
         *("fixtures", "leetcuda", "llama2", "liger", "ggml_opencl"),
