@@ -177,6 +177,8 @@ def test_an_uncertain_access_is_left_alone_where_memory_has_no_name():
         ("ld.b32 %r1, [%rd1];", True),
         ("cp.async.cg.shared.global [%r1], [%rd1], 16, %r2;", True),
         ("cp.async.ca.shared.global [%r1], [%rd1], 4, %p1;", True),
+        ("wmma.load.b.sync.aligned.col.m16n16k16.global.s8 {%r1, %r2}, [%rd1], %r3;", True),
+        ("wmma.load.b.sync.aligned.col.m16n16k16.shared.s8 {%r1, %r2}, [%r4], %r3;", False),
         ("ld.const.f32 %r1, [scale];", False),
         ("prefetch.global.L2 [%rd1];", False),
     ],
@@ -238,6 +240,22 @@ def test_an_unoptimised_build_takes_vectors_from_arrays_that_are_not_aligned_for
 def test_warps_pause_again_only_before_a_store_that_follows_a_read_of_shared_memory():
     read, store = "ld.shared.b32 %r1, [%r2];", "st.global.b32 [%rd1], %r1;"
     assert [len(sites(body, Late.RESULTS)) for body in (store + read, read + store + store)] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("matrix", "steps"),
+    [
+        ("a.sync.aligned.row.m32n8k16.f16", [31 * 2]),
+        ("a.sync.aligned.col.m32n8k16.bf16", [15 * 2]),
+        ("b.sync.aligned.col.m32n8k16.s8", [7]),
+        ("b.sync.aligned.row.m16n16k8.tf32", [7 * 4]),
+        ("c.sync.aligned.col.m32n8k16.f32", [7 * 4]),
+        ("a.sync.aligned.row.m8n8k32.s4", []),
+    ],
+)
+def test_a_matrix_load_is_checked_at_its_last_row_too(matrix, steps):
+    text = rewritten(f"wmma.load.{matrix} {{%r1}}, [%rd1], %r3;").text
+    assert [int(each) for each in re.findall(r"mul\.wide\.s32 \S+ \S+ (\d+);", text)] == steps
 
 
 def test_of_accesses_at_offsets_from_one_address_the_outer_two_are_checked():
