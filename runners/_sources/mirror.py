@@ -55,9 +55,8 @@ class Mirrored(Source):
 @contextlib.contextmanager
 def compilable(source: Source) -> Iterator[Source]:
     """Give the source itself, or a mirror if a header is edited, or has a byte order mark or another encoding."""
-    is_plain = all(json.detect_encoding(data) == "utf-8" for data in source.headers.values())
-    # An embedded file is data, and must keep its bytes.
-    if (is_plain and not source.has_edited_headers) or source.embeds_files:
+    is_plain = source.embeds_files or all(json.detect_encoding(data) == "utf-8" for data in source.headers.values())
+    if is_plain and not source.has_edited_headers:
         yield source
     else:
         with mirrored(source, source.text, source.plain_options) as mirror:
@@ -65,7 +64,9 @@ def compilable(source: Source) -> Iterator[Source]:
 
 
 @contextlib.contextmanager
-def mirrored(source: Source, text: str, options: list[str], rewrite: Callable[[str], str] = str) -> Iterator[Mirrored]:
+def mirrored(
+    source: Source, text: str, options: list[str], rewrite: Callable[[str], str] | None = None
+) -> Iterator[Mirrored]:
     """Give a source of this text and these options, which finds each header as `rewrite` leaves it."""
     with tempfile.TemporaryDirectory(prefix="kernelgate-") as temporary:
         root = Path(temporary)
@@ -74,8 +75,12 @@ def mirrored(source: Source, text: str, options: list[str], rewrite: Callable[[s
         for spelling in source.header_spellings:
             _copy_links(root, spelling)
         for path, data in source.headers.items():
-            line = f"#line 1 {json.dumps(str(path), ensure_ascii=False)}"
-            _below(root, path).write_text(f"{line}\n{rewrite(decode(data))}\n", "utf-8", "replace")
+            if source.embeds_files and rewrite is None:
+                # Any of them may be an embedded file, which is data and must keep its bytes.
+                _below(root, path).write_bytes(data)
+            else:
+                line = f"#line 1 {json.dumps(str(path), ensure_ascii=False)}"
+                _below(root, path).write_text(f"{line}\n{(rewrite or str)(decode(data))}\n", "utf-8", "replace")
         path = _below(root, source.path)
         yield Mirrored(
             path, tuple(options), source.base, project=source.project, original=source, root=root, own_text=text

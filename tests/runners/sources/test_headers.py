@@ -9,6 +9,7 @@ from kernelgate._verify.receipt import Receipt
 from kernelgate._verify.tree import ProjectFiles
 from kernelgate.receipts._format.statement import statement_from_json
 from kernelgate.runners._compilers.opencl_c import assumed_alignment
+from kernelgate.runners._sources.mirror import compilable
 from kernelgate.runners._sources.sources import Source
 
 from support.sources import SUM, row_sum
@@ -209,3 +210,12 @@ def test_each_such_header_makes_its_own_kernel_stale(project, monkeypatch, capsy
     told = capsys.readouterr().out.splitlines()
     for name, header in headers.items():
         assert [line.rpartition("; ")[2] for line in told[1:] if f" {header} " in line] == [f"run {name} again"], told
+
+
+def test_an_edited_header_is_compiled_beside_an_embedded_file(project):
+    header, data = project.write("a.h", "#define ONE 1"), project.write("table.bin", "")
+    data.write_bytes(b"\xff\xfe\x00\r\n")
+    path = project.write("k.cu", '#include "a.h"\nchar table[] = {\n#embed "table.bin"\n};')
+    with compilable(Source(path, (), project.path, replaced=((header.resolve(), "#define ONE 2"),))) as given:
+        found = [given.path.with_name(each.name).read_bytes() for each in (header, data)]
+    assert found == [b"#define ONE 2", data.read_bytes()]
