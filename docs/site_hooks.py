@@ -89,7 +89,7 @@ def language_section():
 
 def ops_section():
     for name in ops.FORMULAS:
-        title, _, rest = printed_by("ops", name).partition("\n")
+        title, _, rest = printed_by("ops", "--markdown", name).partition("\n")
         yield f"## `{name}`\n\n{title.removeprefix('## ')}\n{rest}"
 
 

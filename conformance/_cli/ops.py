@@ -19,7 +19,9 @@ _EXAMPLE_PARAMETERS: dict[str, Any] = {"eps": 1e-6, "nan": "first", "pairing": "
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("names", nargs="*", metavar="OP", help="describe these in full; by default, list all")
-    parser.add_argument("--markdown", action="store_true", help="describe every op in full, as Markdown")
+    parser.add_argument(
+        "--markdown", action="store_true", help="describe them in full as Markdown; by default, every op"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -30,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError(str(error)) from None
     templates = [getattr(references, name) for name in arguments.names or FORMULAS]
     if arguments.markdown or arguments.names:
-        paragraphs = [paragraph for template in templates for paragraph in _describe(template)]
+        paragraphs = [paragraph for template in templates for paragraph in _describe(template, arguments.markdown)]
         print("\n".join(paragraphs).strip())
     else:
         print("\n".join(f"{template._name:<20} {_signature(template)}" for template in templates))
@@ -43,14 +45,14 @@ def example_op(template: OpTemplate) -> Op:
     return template(dtype="f32", **parameters)
 
 
-def _describe(template: OpTemplate) -> Iterator[str]:
+def _describe(template: OpTemplate, as_markdown: bool) -> Iterator[str]:
     """Yield the paragraphs of an op's full description."""
     parameters = ["dtype="]
     for name, default in template._parameters.items():
         parameters.append(f"{name}=" if default is inspect.Parameter.empty else f"{name}={default!r}")
     yield f"## `{template._name}({', '.join(parameters)})`\n"
     yield f"`{_signature(template)}`\n"
-    yield f"{inspect.getdoc(template)}\n".replace("*", r"\*")
+    yield f"{inspect.getdoc(template)}\n".replace("*", r"\*" if as_markdown else "*")
     op = example_op(template)
     lists = {
         "Batch dimensions": op.batch_dims,

@@ -76,6 +76,13 @@ def test_every_op_is_listed_and_described(capsys):
     assert main(["ops", "rmsnorm"]) == 2
 
 
+def test_only_markdown_has_escapes(capsys):
+    assert main(["ops", *FORMULAS]) == 0
+    assert r"\*" not in capsys.readouterr().out
+    assert main(["ops", "--markdown"]) == 0
+    assert r"\*" in capsys.readouterr().out
+
+
 @pytest.mark.nightly
 def test_a_slice_of_the_corpus_scores_in_full():
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
