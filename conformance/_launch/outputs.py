@@ -44,9 +44,10 @@ class Stored:
 
 
 class StoredRows(Stored):
-    """An output on its device. `rows` are those of the first axis that it has there, or else one for all of it.
+    """An output on its device.
 
-    `order` lists the output's axes as they lie there.
+    `order` lists the output's axes as they lie in the device's memory. `rows` has a row for each index of the first of
+    those, or else a single row for the whole output.
     """
 
     def __init__(self, rows: Rows, shape: tuple[int, ...], dtype: np.dtype[Any], order: Sequence[int] = ()) -> None:
@@ -57,7 +58,7 @@ class StoredRows(Stored):
 
     @cached_property
     def array(self) -> Array:  # type: ignore[override]
-        array = self._rows.read().view(self._dtype).reshape(self._shape_there)
+        array = self._rows.read().view(self._dtype).reshape(self._device_shape)
         return array if self._order == sorted(self._order) else array.transpose(np.argsort(self._order)).copy()
 
     def kept(self) -> Stored:
@@ -67,7 +68,7 @@ class StoredRows(Stored):
             return super().kept()
 
     def has_bytes_of(self, other: Stored) -> bool:
-        if isinstance(other, StoredRows) and type(other._rows) is type(self._rows) and other._order == self._order:
+        if isinstance(other, StoredRows) and other._arrangement == self._arrangement:
             return not self._rows.unlike(other._rows, np.arange(self._rows.count)).any()
         return super().has_bytes_of(other)
 
@@ -83,18 +84,23 @@ class StoredRows(Stored):
         return positions, StoredRows(rows.taken(positions), shape, self._dtype, order)
 
     @property
-    def _shape_there(self) -> tuple[int, ...]:
+    def _arrangement(self) -> tuple[object, ...]:
+        """What two outputs must share for the device to compare them row by row."""
+        return type(self._rows), self._rows.count, self._order
+
+    @property
+    def _device_shape(self) -> tuple[int, ...]:
         return tuple(self.shape[axis] for axis in self._order)
 
     def _rows_along(self, axis: int) -> Rows | None:
-        """Return it as one row for each index of an axis, if its device should."""
+        """Return it as one row for each index of an axis, or None if the host should do the comparing."""
         rows = self._rows
         if self._order[0] == axis and rows.count == self.shape[axis]:
             return rows
         if rows.count * rows.row_bytes < LEAST_BYTES:
             return None
         try:
-            return rows.crosswise(self._shape_there, self._order.index(axis))
+            return rows.crosswise(self._device_shape, self._order.index(axis))
         except MemoryError:
             return None
 

@@ -189,3 +189,10 @@ def test_guards_and_poison_keep_their_phase_at_odd_sizes(device, nbytes):
         buffer.prepare(HUGE, nbytes)
         buffer.block.write(offset, np.ones(1, np.uint8))
         assert buffer.guard_overwrite() == where
+
+
+def test_outputs_that_are_cut_into_other_rows_are_compared_by_their_bytes():
+    memory = np.zeros((3, 8), np.uint8)
+    memory[1] = 1
+    halves, whole = (StoredRows(HostRows(each), (8,), memory.dtype) for each in (memory[2].reshape(2, 4), memory[:1]))
+    assert halves.has_bytes_of(whole)
