@@ -12,7 +12,7 @@ from kernelgate.receipts._text import name_ranks
 _IDLE_SECONDS = 0.001
 # Once one rank has failed, its peers soon fail for want of it. This is time for the cause to show among them.
 _GRACE_SECONDS = 0.5
-# gloo and NCCL have no exception type for it.
+# gloo and NCCL have no exception type for it. These words decide only which rank is blamed, and never the verdict.
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited")
 
 

@@ -105,6 +105,11 @@ class GateItem(pytest.Item, Generic[_Result]):
         self._result: _Result | None = None
         self.add_marker(request.gate)
 
+    @property
+    def is_builtin(self) -> bool:
+        """Whether it is one of kernelgate's own controls, which belong to no kernel of the project."""
+        return self.parent is self.session
+
     def result_for(self, report: pytest.TestReport) -> _Result:
         """Return its result, or say from pytest's report why it has none."""
         if self._result is not None:
@@ -256,8 +261,7 @@ class ControlItem(GateItem[ControlResult]):
         return f"control {self.name}"
 
     def _run(self, executor: Executor) -> ControlResult:
-        is_builtin = self.parent is self.session
-        for request, note in GATE_RECORDS[self.gate].attempts(self.request, self._fault, is_builtin):
+        for request, note in GATE_RECORDS[self.gate].attempts(self.request, self._fault, self.is_builtin):
             baseline = self._baseline(executor, request)
             faulty = self._ask(executor, replace(request, fault=self._fault.name))
             result = resolve_control(self._fault, baseline, faulty.result)

@@ -4,10 +4,18 @@ Pytest still reports them one by one, in its own order. The first worker takes w
 workers take the built-in controls, and the checks of kernels that are safe to run side by side: small sources with no
 `setup=` and no host code, whose memory and launches are all kernelgate's own.
 
-Nothing that sharing the machine may have caused is final. A check that ends as not run or unproven, as it would if the
-memory ran out, is run again once the others have ended. So is one that an extra worker declines, which it does when the
-project's code is about to write a file or start a program. A failure always stands. On a GPU, gate 2 of a
-kernel with host code waits for the extra workers to end.
+Sharing the machine can leave a check without memory or a device. So these are run again, once the others have ended:
+
+- a check that ends as not run or unproven, and a control that is missed because one of its two runs ended so;
+- a check that an extra worker declines, which it does when the project's code is about to write a file or start a
+  program.
+
+Any other failure stands, a timeout included, since a second try could let a flaky kernel pass.
+
+Two kinds of check could miss a fault beside other workers, and so wait for the extra workers to end. One is gate 2 of
+host code on CUDA: while that code works, the GPU turns to another process, which clears the poison in shared memory.
+The other is gate 3 of a kernel whose operands come near 2^31 bytes, which leaves out its largest launch if the memory
+is taken.
 """
 
 import itertools
@@ -20,11 +28,11 @@ from typing import Any
 import pytest
 
 from kernelgate._declare.kernel import Kernel
+from kernelgate._gates.shapes.oversized import takes_gigabytes
 from kernelgate._plugin.executor import CheckExecutor
 from kernelgate._plugin.items import CheckItem, ControlItem, GateItem
 from kernelgate._run.results import Result
 from kernelgate._run.worker import DeclinedError
-from kernelgate.receipts._format.outcomes import INCONCLUSIVE
 from kernelgate.receipts._progress import Status
 
 # The drivers of the other backends have not been seen to share a device.
@@ -43,22 +51,16 @@ class _Job:
     items: list[_Item]
     #: Whether an extra worker may take it.
     can_move: bool
+    #: Whether it waits for the extra workers to end.
+    must_run_alone: bool
 
     @property
     def is_control(self) -> bool:
         return isinstance(self.items[0], ControlItem)
 
-    @property
-    def needs_gpu_alone(self) -> bool:
-        """Whether it is gate 2 of host code. While that works, a GPU turns to another process, and loses its poison."""
-        first = self.items[0]
-        assert isinstance(first.kernel, Kernel)
-        has_host_code = first.kernel.calls_host_code or not first.kernel.has_source
-        return first.gate == "gate2" and first.backend == "cuda" and has_host_code and not self.is_control
-
 
 class Lookahead:
-    """Runs a row of tests that are all checks and controls. Any other test may need them to be over."""
+    """Runs consecutive checks and controls. A test of another kind may need them to be over."""
 
     def __init__(self, executor: CheckExecutor, items: Sequence[_Item]) -> None:
         self._executor = executor
@@ -93,7 +95,10 @@ class Lookahead:
         """Wait for every job, and end the extra workers."""
         for future in self._results.values():
             future.exception()
-        self.close()
+        if self._threads:
+            self.close()
+            baselines = self._executor.baselines
+            self._executor.baselines = {key: each for key, each in baselines.items() if not each.is_inconclusive}
 
     def close(self) -> None:
         """End the extra workers, and any job that has not ended."""
@@ -104,6 +109,7 @@ class Lookahead:
             executor.interrupt()
         for thread in self._threads:
             thread.join()
+        self._threads = []
 
     def _work(self, executor: CheckExecutor) -> None:
         try:
@@ -123,7 +129,7 @@ class Lookahead:
         while job := self._next_job(is_extra=is_extra):
             if is_extra and not executor.warm_up(job.items[0].kernel, job.items[0].request):
                 return None
-            if job.needs_gpu_alone:
+            if job.must_run_alone:
                 self._end_extras()
             with self._lock:
                 if job in self._waiting:
@@ -136,10 +142,11 @@ class Lookahead:
         with self._lock:
             if is_extra:
                 return next((job for job in self._waiting if job.can_move), None)
+            # The first worker starts with the jobs that only it can take, and leaves for last those that must wait.
             is_shared = any(thread.is_alive() for thread in self._threads[1:])
             return min(
                 self._waiting,
-                key=lambda job: (is_shared and job.needs_gpu_alone, job.can_move, job.is_control),
+                key=lambda job: (is_shared and job.must_run_alone, job.can_move, job.is_control),
                 default=None,
             )
 
@@ -158,11 +165,11 @@ class Lookahead:
             return None
         finally:
             del self._running[item]
-        return None if result.outcome in INCONCLUSIVE else result
+        return None if result.is_inconclusive else result
 
 
-def row_from(item: pytest.Item) -> list[_Item]:
-    """List an item, and the checks and controls that follow it with no other test between."""
+def consecutive_from(item: pytest.Item) -> list[_Item]:
+    """List the checks and controls from an item on, up to the first test of another kind."""
     rest: Iterator[Any] = itertools.dropwhile(lambda each: each is not item, item.session.items)
     return list(itertools.takewhile(lambda each: isinstance(each, GateItem), rest))
 
@@ -171,7 +178,7 @@ def _is_sure_to_run(item: _Item, executor: CheckExecutor) -> bool:
     """Tell whether an item will run, and needs nothing that the project does just before it."""
     if not isinstance(item.kernel, Kernel):
         return False
-    if item.parent is item.session:
+    if item.is_builtin:
         return True
     if isinstance(item, CheckItem) and executor.why_not_run(item.kernel, item.request):
         return False
@@ -188,13 +195,24 @@ def _jobs(items: Sequence[_Item]) -> list[_Job]:
     for group in groups.values():
         # Whatever came after such a control would wait for a new worker.
         group.sort(key=lambda item: isinstance(item, ControlItem) and item.kills_worker)
-    return [_Job(group, _can_move(group[0])) for group in groups.values()]
+    return [_Job(group, _can_move(group[0]), _must_run_alone(group[0])) for group in groups.values()]
+
+
+def _must_run_alone(item: _Item) -> bool:
+    kernel = item.kernel
+    assert isinstance(kernel, Kernel)
+    if item.is_builtin:
+        return False
+    if item.gate == "gate3":
+        return takes_gigabytes(kernel)
+    return item.gate == "gate2" and item.backend == "cuda" and (kernel.calls_host_code or not kernel.has_source)
 
 
 def _can_move(item: _Item) -> bool:
     assert isinstance(item.kernel, Kernel)
     both = filter(None, (item.kernel, item.kernel.replaces))
-    return item.backend in _SHARED_BACKENDS and (item.parent is item.session or all(map(_is_self_contained, both)))
+    is_safe = item.is_builtin or (all(map(_is_self_contained, both)) and not _must_run_alone(item))
+    return item.backend in _SHARED_BACKENDS and is_safe
 
 
 def _is_self_contained(kernel: Kernel) -> bool:

@@ -10,7 +10,7 @@ from kernelgate._declare.options import CheckFeature, Need
 from kernelgate._plugin import options
 from kernelgate._plugin.executor import CheckExecutor
 from kernelgate._plugin.items import CheckItem, ControlItem, GateItem, KernelNode
-from kernelgate._plugin.lookahead import Lookahead, row_from
+from kernelgate._plugin.lookahead import Lookahead, consecutive_from
 from kernelgate._plugin.plan_builder import PlanBuilder
 from kernelgate._plugin.selection import affected_by, checks_among, describe_shard, keep_only, shard_of
 from kernelgate._plugin.state import NO_WORKER, RESULT_ATTRIBUTE, STATE
@@ -130,14 +130,14 @@ class Planner:
         self._executor.close()
 
     def _look_ahead(self, item: pytest.Item) -> None:
-        """Start a row of checks and controls at its first test, and end it before the next test of another kind."""
+        """At the first of some consecutive checks and controls, start them all. End them before any other test."""
         if isinstance(item, GateItem) and item.ahead is not None:
             return
         if self._ahead is not None:
             self._ahead.finish()
-        row = row_from(item) if isinstance(item, GateItem) else []
-        self._ahead = Lookahead(self._executor, row) if row else None
-        for each in row:
+        items = consecutive_from(item) if isinstance(item, GateItem) else []
+        self._ahead = Lookahead(self._executor, items) if items else None
+        for each in items:
             each.ahead = self._ahead
 
     def _compile_problems(self, checks: list[CheckItem]) -> list[RunProblem]:
@@ -172,21 +172,21 @@ def _plan_controls(session: pytest.Session, executor: CheckExecutor, checks: Seq
     """Make a test of each built-in control of the gates, backends and runners in use, and of each declared one."""
     items: dict[object, ControlItem] = {}
     for check in checks:
-        for baseline, fault in controls_for(check.kernel, check.request, _at_hand(check, executor)):
+        for baseline, fault in controls_for(check.kernel, check.request, _features_of(check, executor)):
             if (key := (baseline.kernel, fault.name, check.backend, check.runner, check.request.spare)) not in items:
                 parent = check.parent if baseline.kernel is check.kernel else session
                 assert isinstance(parent, pytest.Collector)
                 items[key] = ControlItem.planted(parent, executor, baseline, fault, check.runner)
-    return sorted(items.values(), key=lambda item: (item.parent is not session, item.backend, item.gate))
+    return sorted(items.values(), key=lambda item: (not item.is_builtin, item.backend, item.gate))
 
 
-def _at_hand(check: CheckItem, executor: CheckExecutor) -> set[Need]:
+def _features_of(check: CheckItem, executor: CheckExecutor) -> set[Need]:
     """Collect what the check's device and process have, of all that a control may need."""
     if not isinstance(check.kernel, Kernel):
         return set()
     placement = executor.placement
     spare = placement.spares.get((check.runner, check.backend, check.request.spare))
-    at_hand: set[Need] = {*(spare or placement.probe(check.kernel, check.backend)).capabilities}
+    features: set[Need] = {*(spare or placement.probe(check.kernel, check.backend)).capabilities}
     if executor.has_worker:
-        at_hand.add(CheckFeature.WORKER)
-    return at_hand
+        features.add(CheckFeature.WORKER)
+    return features

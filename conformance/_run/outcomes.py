@@ -12,7 +12,7 @@ from kernelgate._judge.check import Finding, GateResult
 from kernelgate._judge.request import CheckReply, Request
 from kernelgate._provenance.records import Pin
 from kernelgate._run.results import CheckResult, ControlResult
-from kernelgate.receipts._format.outcomes import ControlOutcome, Outcome, decide_control, worst
+from kernelgate.receipts._format.outcomes import INCONCLUSIVE, ControlOutcome, Outcome, decide_control, worst
 from kernelgate.receipts._format.rows import FindingRecord
 from kernelgate.receipts._format.severities import Severity, severity_rank
 from kernelgate.receipts._render.escaping import shortened
@@ -75,10 +75,9 @@ def resolve_control(fault: InjectedFault, baseline: CheckResult, faulty: GateRes
     is_caught = any(finding.reason == fault.reason for finding in faulty.findings)
     # A chip's compiler may be missing. A device that was there for the check has no such excuse.
     if GATES[fault.gate].checks_chips:
-        if baseline.outcome is Outcome.NOT_RUN:
-            return ControlResult(outcome=ControlOutcome.NOT_RUN, detail=baseline.detail, log="")
-        if faulty.outcome is Outcome.NOT_RUN and not is_caught:
-            return ControlResult(outcome=ControlOutcome.NOT_RUN, detail=faulty.detail, log="")
+        for run in (baseline,) if is_caught else (baseline, faulty):
+            if run.outcome is Outcome.NOT_RUN:
+                return ControlResult(outcome=ControlOutcome.NOT_RUN, detail=run.detail, log="", is_inconclusive=True)
     baseline_failure, log = None, ""
     if baseline.outcome not in (Outcome.PASS, Outcome.KNOWN):
         baseline_failure = f"{baseline.outcome}: {baseline.detail}"
@@ -86,7 +85,8 @@ def resolve_control(fault: InjectedFault, baseline: CheckResult, faulty: GateRes
     elif faulty.findings and not is_caught:
         log = faulty.findings[0].log
     outcome, detail = decide_control(fault.reason, baseline_failure, faulty.findings)
-    return ControlResult(outcome=outcome, detail=detail, log=log)
+    is_inconclusive = baseline.is_inconclusive or (faulty.outcome in INCONCLUSIVE and not faulty.findings)
+    return ControlResult(outcome=outcome, detail=detail, log=log, is_inconclusive=is_inconclusive)
 
 
 def _with_severity(finding: Finding) -> Finding:

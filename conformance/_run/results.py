@@ -9,7 +9,7 @@ from kernelgate._judge.request import Dependencies
 from kernelgate._provenance.records import Pin
 from kernelgate._provenance.redact import Redactor
 from kernelgate.receipts._format.digest import Json
-from kernelgate.receipts._format.outcomes import ControlOutcome, Outcome
+from kernelgate.receipts._format.outcomes import INCONCLUSIVE, ControlOutcome, Outcome
 from kernelgate.receipts._format.records import Maybe
 from kernelgate.receipts._format.rows import CheckRow, ControlRow, FindingRecord
 
@@ -47,6 +47,10 @@ class CheckResult(_Result, kw_only=True):
     def is_failure(self) -> bool:
         return self.outcome == Outcome.FAIL
 
+    @property
+    def is_inconclusive(self) -> bool:
+        return self.outcome in INCONCLUSIVE
+
     def redacted(self, redactor: Redactor) -> "CheckResult":
         """Return a copy that names nothing of this host."""
         opened = (Pin(path, "declaration", digest) for path, digest in self.dependencies.files.items())
@@ -74,10 +78,12 @@ class ControlResult(_Result, kw_only=True):
     outcome: ControlOutcome
     #: What explains a miss. Unset if the control never started.
     log: Maybe[str] = UNSET
+    #: Whether it is not red because its baseline, or its run with the fault, was not run or was unproven.
+    is_inconclusive: bool = False
 
     @classmethod
     def not_run(cls, why: str) -> "ControlResult":
-        return cls(outcome=ControlOutcome.NOT_RUN, detail=why)
+        return cls(outcome=ControlOutcome.NOT_RUN, detail=why, is_inconclusive=True)
 
     @property
     def is_failure(self) -> bool:

@@ -30,7 +30,7 @@ from kernelgate.runners._platform import oom_kills
 from kernelgate.runners._sources.sources import Source
 
 _POLL_SECONDS = 0.25
-# One to be rid of another kernel's library, and two to learn what must be loaded before Python's own.
+# A check may need one restart to unload another kernel's library, and two to learn which libraries to preload.
 _MOST_NEW_PROCESSES = 3
 _ABORT_ADVICE = "if an assertion rules out some of the values, such as NaN, declare a domain= without them"
 #: The exit status of an extra worker that leaves a request to the first.
@@ -38,12 +38,14 @@ DECLINED = 75
 
 
 class DeclinedError(Exception):
-    """An extra worker has ended, rather than do what could disturb the other workers."""
+    """An extra worker exited, since the project's code was about to do something that could disturb the others."""
 
 
 class _DeathError(Exception):
-    def __init__(self, finding: Finding) -> None:
+    def __init__(self, finding: Finding, status: int | None) -> None:
         self.finding = finding
+        #: The process's exit status, or None if we had to kill it.
+        self.status = status
 
 
 class Worker:
@@ -67,7 +69,8 @@ class Worker:
         self._inherited: Mapping[str, str | None] = {}
         self._process: WorkerProcess | None = None
         self._successor: WorkerProcess | None = None
-        self._ahead = "kernelgate"
+        #: What a successor imports while it waits.
+        self._early_import = "kernelgate"
         self._is_killed = False
 
     def probe(self, runner: str, backend: str) -> Probe:
@@ -125,12 +128,13 @@ class Worker:
         try:
             reply: CheckReply = self._ask("check", str(kernel.file), kernel.name, request, named, timeout=timeout)
         except _DeathError as death:
-            if death.finding.summary.endswith(signal.SIGKILL.name) and oom_kills() > earlier_kills:
+            activity = self._heartbeat.read()
+            if death.status == -signal.SIGKILL and not activity.cause and oom_kills() > earlier_kills:
                 why = f"Linux killed the worker for lack of memory, {' '.join(death.finding.lines)}"
                 return CheckReply(GateResult(Outcome.NOT_RUN, why))
-            if (activity := self._heartbeat.read()).reason_for_death == NOT_RUN:
+            if activity.reason_for_death == NOT_RUN:
                 return CheckReply(GateResult(Outcome.NOT_RUN, activity.cause))
-            if request.allows_trials and self._heartbeat.read().is_trial:
+            if request.allows_trials and activity.is_trial:
                 self._dies_in_trials.add(subject)
                 return self._check_once(kernel, request, siblings)
             return CheckReply(GateResult.failure(death.finding), has_died=True, died_at_work=activity.verb == "")
@@ -149,21 +153,20 @@ class Worker:
 
     def import_ahead(self, module: str) -> None:
         """Have the process import a module, and do not wait for that."""
-        self._ahead = module
-        with contextlib.suppress(ConnectionError):
-            self._running().send(self.settings, ("import_ahead", module))
+        self._early_import = module
+        self.begin("import_ahead", module)
 
-    def begin(self, method: str) -> None:
+    def begin(self, method: str, *arguments: object) -> None:
         """Have the process call a method that needs no answer, and do not wait for that."""
         with contextlib.suppress(ConnectionError):
-            self._running().send(self.settings, (method,))
+            self._running().send(self.settings, (method, *arguments))
 
     def start_successor(self) -> None:
         """Start the next process now, since a check will soon kill this one."""
         if self._successor is None:
             self._successor = self._new_process()
             with contextlib.suppress(ConnectionError):
-                self._successor.send(self.settings, ("import_ahead", self._ahead))
+                self._successor.send(self.settings, ("import_ahead", self._early_import))
 
     def finish(self) -> str:
         """Let the process end by itself, and return what it printed since its last answer."""
@@ -220,7 +223,7 @@ class Worker:
             raise InterruptedError
         if self._process is not None and self._process.child.poll() is not None:
             self._end()
-        # One that was started early must be as it would be if it were started now.
+        # A process that was started early is replaced if the environment has changed since.
         while not (process := self._running()).was_asked and process.environment != self._environment():
             self._end()
         try:
@@ -234,8 +237,11 @@ class Worker:
             if self._is_killed:
                 raise InterruptedError from None
             death = self._death(_explain_death(process.child, self._heartbeat))
-            is_declined = self.settings.is_extra and process.child.returncode == DECLINED
-            raise (DeclinedError if is_declined else death) from None
+            raise (DeclinedError if self.settings.is_extra and death.status == DECLINED else death) from None
+        except BaseException:
+            # After an interruption, such as pytest-timeout's, this answer would be taken for that of the next request.
+            self._end()
+            raise
         return reply
 
     def _wait(self, process: WorkerProcess, timeout: float) -> None:
@@ -257,15 +263,16 @@ class Worker:
         finding.log = self._take_output()
         if finding.reason in (*STOPPING_REASONS, "timeout") and (advice := self._heartbeat.read().advice):
             finding.lines.append(advice)
+        status = self._process.child.returncode if self._process else None
         self._end()
-        return _DeathError(finding)
+        return _DeathError(finding, status)
 
     def _take_output(self) -> str:
         return self._process.log.text(forget=True) if self._process else ""
 
 
 def attach() -> tuple[Connection, Heartbeat]:
-    """In the worker, take up what `WorkerProcess` has handed down."""
+    """In the worker, open the pipe and the heartbeat that `WorkerProcess` has passed on its command line."""
     connection, heartbeat = map(int, sys.argv[1:])
     os.set_inheritable(connection, False)
     # Crashes are routine here, and each would leave a core file as large as the buffers.

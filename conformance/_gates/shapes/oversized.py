@@ -48,6 +48,11 @@ def is_near_a_limit(kernel: Kernel) -> bool:
     return any(_past(kernel, limit, is_deep=False) for limit in _declared_limits(kernel))
 
 
+def takes_gigabytes(kernel: Kernel) -> bool:
+    """Tell whether a default run goes past 2^31 bytes or elements, where the memory for that is free."""
+    return any(_past(kernel, limit, is_deep=False) for limit in _declared_limits(kernel) if limit.most == _MOST_PLACES)
+
+
 class OversizedCheck:
     """Launches one shape past each limit, where memory allows."""
 

@@ -1,6 +1,10 @@
 """Checks that run side by side end as they would one by one, and disturb nothing of the project's."""
 
+from unittest.mock import Mock
+
 import pytest
+
+from kernelgate._plugin import lookahead
 
 SOURCE = """
 kernel void total(global const float* x, global float* y, int n) {
@@ -49,12 +53,12 @@ def run(project, text, *arguments, workers=2):
     return project.pytest(*ARGUMENTS, f"--kg-workers={workers}", *arguments, env={"KERNELGATE_CORES": "2"})
 
 
-def beside_a_busy_first_worker(project, name):
+def beside_a_busy_first_worker(project, name, controls=""):
     """The first worker alone may take a kernel with a setup, and stays in it until the extra has begun the other."""
     return run(
         project,
         f'declare("first", once_an_extra_has_begun("{name}"), setup=lambda: None)\n'
-        f'declare("second", once_an_extra_has_begun("{name}"))',
+        f'declare("second", once_an_extra_has_begun("{name}"), controls=[{controls}])',
     )
 
 
@@ -69,6 +73,26 @@ def test_the_results_are_those_of_a_serial_run(project):
 def test_what_an_extra_worker_cannot_or_must_not_do_is_done_alone(project, name):
     ran = beside_a_busy_first_worker(project, name)
     assert (ran.status, [(project.path / each).exists() for each in ("begun", "written")]) == (0, [True, False])
+
+
+def test_a_control_whose_baseline_had_no_memory_is_run_again_alone(project):
+    control = 'kg.plant("drops", 1, "nan-dropped", edit=("= sum;", "= isnan(sum) ? 0 : sum;"))'
+    ran = beside_a_busy_first_worker(project, "out_of_memory", control)
+    assert (ran.status, {each["outcome"] for each in ran.predicate["controls"]}) == (0, {"red"})
+
+
+@pytest.mark.parametrize(
+    ("gate", "n", "is_alone"), [("gate3", 1 << 17, True), ("gate3", 1 << 16, False), ("gate1", 1 << 17, False)]
+)
+def test_a_launch_past_two_gigabytes_gets_all_the_memory(project, gate, n, is_alone):
+    """Gate 3 passes without that launch if the memory is not there."""
+    project.write("total.cl", SOURCE)
+    served = f"[dict(rows=1024, n={n})]"
+    kernel = project.declare(
+        f'kg.kernel(ref.row_sum(dtype="f32"), source="total.cl", name="k", served={served})(lambda image: 0)'
+    )
+    (job,) = lookahead._jobs([Mock(kernel=kernel, gate=gate, backend="opencl", is_builtin=False)])
+    assert (job.can_move, job.must_run_alone) == (not is_alone, is_alone)
 
 
 def test_a_crash_in_an_extra_worker_stands(project):

@@ -20,7 +20,7 @@ from kernelgate._run.worker import requests_on
 connection = Connection(int(sys.argv[1]))
 connection.recv()
 for request in requests_on(connection):
-    connection.send((os.getpid(), os.getenv("LATE"), sys.path[0], "colorsys" in sys.modules))
+    connection.send((os.getpid(), os.getenv("LATE"), sys.path[0], "colorsys" in sys.modules, *request))
 """
 
 
@@ -35,7 +35,7 @@ def test_it_imports_ahead_and_takes_the_path_of_its_first_request(worker, monkey
     worker.import_ahead("colorsys")
     early = worker._process.child.pid
     monkeypatch.setattr(sys, "path", ["/late", *sys.path])
-    assert worker._ask("echo") == (early, None, "/late", True)
+    assert worker._ask("echo") == (early, None, "/late", True, "echo")
 
 
 def test_a_variable_that_is_set_meanwhile_gets_a_new_process(worker, monkeypatch):
@@ -59,6 +59,15 @@ def test_the_successor_takes_over_after_a_death_and_ends_with_the_run(worker):
     worker.close()
     with pytest.raises(ProcessLookupError):
         os.kill(unused, 0)
+
+
+def test_the_answer_to_an_abandoned_request_is_not_taken_for_the_next(worker, monkeypatch):
+    """pytest-timeout raises in the middle of a check, and the run goes on."""
+    with monkeypatch.context() as patch:
+        patch.setattr(worker, "_wait", lambda *_: pytest.fail("too slow"))
+        with pytest.raises(pytest.fail.Exception):
+            worker._ask("first")
+    assert worker._ask("second")[-1] == "second"
 
 
 def test_slow_sources_compile_while_other_work_goes_on(project, monkeypatch):
