@@ -8,7 +8,6 @@ and whatever the model itself allocates.
 import argparse
 import ctypes
 import gc
-import math
 import multiprocessing
 import os
 import time
@@ -58,7 +57,7 @@ def measure(path, batch, arguments):
         outcome = "fail" if result.findings else result.outcome
         peaks[f"gate {gate}"] = resident("VmHWM") - before, f" {outcome} in {time.process_time() - started:.0f} s"
     shape = kernel.served[0]
-    operands = sum(math.prod(each.extents(shape)) * each.format.dtype.itemsize for each in kernel.op.operands.values())
+    operands = sum(each.nbytes(shape) for each in kernel.op.operands.values())
     print(f"{path.stem}, {operands / 2**20:.0f} MiB of operands at {kernel.describe(shape)}")
     for name, (peak, note) in peaks.items():
         print(f"  {name:10}{peak / 2**20:6.0f} MiB {peak / operands:5.1f} times{note}", flush=True)

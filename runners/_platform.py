@@ -31,6 +31,13 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def own_cores() -> int:
+    """Return how many cores the other workers of a run leave to this process."""
+    cores = usable_cores() // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+    # The plugin knows better how many of those workers run kernels on this host.
+    return int(os.environ.get("KERNELGATE_CORES", cores))
+
+
 @functools.cache
 def processor_name() -> str:
     """Name the host's processor. Linux has no name for most ARM processors, so they get their architecture's."""

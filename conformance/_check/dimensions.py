@@ -34,7 +34,7 @@ def groups(
             # A kernel may need sizes to be equal where its reference does not, as self-attention does.
             candidates.sort(key=lambda group: (len(set(group) & set(varied)), -len(group)))
         else:
-            candidates = [group for group in candidates if _keeps_twins(sizes, group)]
+            candidates = [group for group in candidates if _keeps_equal_shapes(sizes, group)]
         for group in candidates:
             if any(takes(_resized(sizes, group, size)) for size in _other_sizes(_size(sizes, axis))):
                 found.append(group)
@@ -42,13 +42,13 @@ def groups(
     return found
 
 
-def _keeps_twins(sizes: Sizes, group: Collection[Axis]) -> bool:
-    """Tell whether operands of one shape would keep one shape. A kernel may count on that, as for k and v."""
+def _keeps_equal_shapes(sizes: Sizes, group: Collection[Axis]) -> bool:
+    """Tell whether operands of equal shape stay equal if a group's size changes. Kernels count on that for k and v."""
     for name, at in group:
-        twins = [other for other in sizes if sizes[other] == sizes[name]]
+        alike = [other for other in sizes if sizes[other] == sizes[name]]
         # The rows of a square matrix product are too likely a batch to leave alone.
-        is_rows = len(sizes[name]) == 2 and (name, at) == (twins[0], 0)
-        if len(sizes[name]) > 1 and not is_rows and any((other, at) not in group for other in twins):
+        is_rows = len(sizes[name]) == 2 and (name, at) == (alike[0], 0)
+        if len(sizes[name]) > 1 and not is_rows and any((other, at) not in group for other in alike):
             return False
     return True
 

@@ -9,11 +9,10 @@ from kernelgate._declare.options import InjectedFault
 from kernelgate._gates.gate import Baseline
 from kernelgate._judge.request import Probe, Request
 from kernelgate._run.results import CheckResult, ControlResult
-from kernelgate.receipts._format.outcomes import ControlOutcome, Outcome
+from kernelgate.receipts._format.outcomes import ACCEPTED, ControlOutcome
 from kernelgate.receipts._format.privacy import printable
 from kernelgate.receipts._render.summary import failure_lines
 
-_PASSING = (Outcome.PASS, Outcome.KNOWN, Outcome.NOT_APPLICABLE)
 # How a kernel fails at a shape that it was never meant for.
 _OF_ANOTHER_SHAPE = {"launcher-error", "bad-output"}
 
@@ -42,7 +41,7 @@ class Report:
         return (
             bool(self.checks and self.controls)
             and are_red
-            and all(each.outcome in _PASSING for each in self.checks.values())
+            and all(each.outcome in ACCEPTED for each in self.checks.values())
         )
 
     def __repr__(self) -> str:
@@ -53,11 +52,11 @@ class Report:
             if control.outcome is not ControlOutcome.RED:
                 yield f"MISSED control {request.fault} of {_name(request)} on {request.backend}: {control.detail}"
                 yield "  this run is void: it has not shown that the gate can fail"
-        for request, result in sorted(self.checks.items(), key=lambda item: item[1].outcome in _PASSING):
+        for request, result in sorted(self.checks.items(), key=lambda item: item[1].outcome in ACCEPTED):
             heading = f"{_name(request)} {self.kernel.name} on {request.backend}"
             if result.findings:
                 yield from failure_lines(heading, result.findings)
-            elif self.has_passed or result.outcome not in _PASSING:
+            elif self.has_passed or result.outcome not in ACCEPTED:
                 yield f"{result.outcome.upper()} {heading}: {result.detail}"
         reasons = {finding.reason for result in self.checks.values() for finding in result.findings}
         if reasons & _OF_ANOTHER_SHAPE and self.kernel.varied:

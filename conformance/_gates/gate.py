@@ -16,7 +16,7 @@ from kernelgate._launch.heartbeat import Heartbeat
 
 
 class Bench(Protocol):
-    """What the worker lends a gate."""
+    """What a gate may ask of the `Checker` that runs it."""
 
     heartbeat: Heartbeat
 

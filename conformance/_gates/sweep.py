@@ -71,7 +71,7 @@ class Sweep:
         self._errors: dict[str, dict[str, float]] = {name: {} for name in self._scores}
         #: The intervals of one input set, for as long as that lives.
         self._latest: WeakKeyDictionary[InputSet, tuple[ErrorBounds, Judge]] = WeakKeyDictionary()
-        self._confirmed_ways: set[tuple[str, str]] = set()
+        self._confirmed_reasons: set[tuple[str, str]] = set()
         self.saved_case = saved.load(context)
         if self.saved_case is not None:
             # It is not counted, so that the metrics do not depend on what is on disk.
@@ -232,13 +232,13 @@ class Sweep:
         )
         gaps = {name: gap for name in self._scores if (gap := self._why_unproven(name))}
         # Gate 1 is about what is not finite, and leaves precision to the others.
-        blurred = [
+        too_wide = [
             name for name in self._scores if not (self._is_nonfinite or name in gaps or self._has_resolved(name))
         ]
         reasons = [*gaps.values(), _UNJUDGED_ADVICE] if gaps else []
-        reasons += [f"the intervals of {name} are too wide to show that it keeps half of its bits" for name in blurred]
+        reasons += [f"the intervals of {name} are too wide to show that it keeps half of its bits" for name in too_wide]
         detail = "; ".join([*reasons, result.detail])
-        return replace(result, detail=detail, outputs=dict.fromkeys([*gaps, *blurred], Outcome.UNPROVEN))
+        return replace(result, detail=detail, outputs=dict.fromkeys([*gaps, *too_wide], Outcome.UNPROVEN))
 
     def _judge(self, case: Case, result: LaunchResult) -> dict[str, Score]:
         resolving = [
@@ -257,11 +257,11 @@ class Sweep:
                 (each, redo)
                 for each in wrong
                 if (redo := expected[each.output].redo)
-                and (each.output, each.reason) not in self._confirmed_ways
+                and (each.output, each.reason) not in self._confirmed_reasons
                 and (each.output, each.index) not in redone
             ]
             if not doubted:
-                self._confirmed_ways.update((each.output, each.reason) for each in wrong)
+                self._confirmed_reasons.update((each.output, each.reason) for each in wrong)
                 return scores
             for each, redo in doubted:
                 position = dict(zip(case.input_set.op.outputs[each.output].dims, each.index, strict=True))

@@ -75,7 +75,7 @@ _PATTERNS = (
 )
 
 
-def plants(domain: Domain | None) -> tuple[Pattern, ...]:
+def nonfinite_patterns(domain: Domain | None) -> tuple[Pattern, ...]:
     """Return the non-finite patterns that a domain allows, the essential ones first. No domain holds NaN."""
     if domain is None:
         return _PATTERNS

@@ -9,7 +9,7 @@ from functools import partial
 from kernelgate._declare.kernel import Kernel
 from kernelgate._inputs import patterns
 from kernelgate._inputs.integers import takes_large_values
-from kernelgate._inputs.nonfinite import plants
+from kernelgate._inputs.nonfinite import nonfinite_patterns
 from kernelgate._inputs.rows import Pattern
 from kernelgate.references._formats import F16
 from kernelgate.references._protocol import AttentionInputs, Shape
@@ -100,7 +100,7 @@ def nonfinite(kernel: Kernel) -> list[PatternSet]:
     """Return gate 1's sets: NaN and infinities in each input, opposite ordinary values and zeros, and then in all."""
 
     def mixed_in(name: str) -> Sequence[Pattern]:
-        listed = _applicable(kernel, name, plants(kernel.domain.get(name)))
+        listed = _applicable(kernel, name, nonfinite_patterns(kernel.domain.get(name)))
         if kernel.op.inputs[name].format.lowest > 0:
             # E8M0 would hold an infinity as 2^127, beside which nothing is judged.
             listed = [pattern for pattern in listed if not any(map(math.isinf, pattern.nonfinite))]
@@ -227,7 +227,7 @@ def tying(kernel: Kernel, bits: int) -> list[PatternSet]:
 
 
 def swept(kernel: Kernel) -> list[PatternSet]:
-    """Return the sets of gates 1, 3 and 4. No two have the same name."""
+    """Return the main sets of gates 1, 3 and 4. No two have the same name."""
     return [*finite(kernel), *whole_inputs(kernel), *nonfinite(kernel), *sums(kernel)]
 
 
@@ -258,7 +258,7 @@ def float_inputs(kernel: Kernel) -> list[str]:
 
 def nonfinite_inputs(kernel: Kernel) -> list[str]:
     """Return the names of the inputs whose domain allows NaN or an infinity."""
-    return [name for name in float_inputs(kernel) if plants(kernel.domain.get(name))]
+    return [name for name in float_inputs(kernel) if nonfinite_patterns(kernel.domain.get(name))]
 
 
 def _whole_codes(kernel: Kernel, purpose: str) -> list[PatternSet]:

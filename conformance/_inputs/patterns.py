@@ -74,8 +74,8 @@ def _tiny_and_sparse(rows: ReductionRows) -> Array:
     return np.where(rows.uniform(0, 16) < 1, rows.uniform(1, 2) * rows.signs() * 2.0**-13, 0.0)
 
 
-def _meeting_places(length: int) -> Array:
-    """Return four or eight places. Whichever runs or lanes a sum has, the first shares one with some of the next."""
+def _tied_indices(length: int) -> Array:
+    """Return four or eight indices. However a sum is split into runs or lanes, the first meets another in one."""
     half = length // 2
     stride = min(1024, 1 << max(half.bit_length() - 1, 0))
     others = [half, 2, 3, half + 1] if stride < half < 1024 else []
@@ -84,13 +84,13 @@ def _meeting_places(length: int) -> Array:
 
 def _tied_keys(rows: ReductionRows) -> Array:
     values = rows.full(_MASKED)
-    values[:, _meeting_places(rows.length)] = 0.0
+    values[:, _tied_indices(rows.length)] = 0.0
     return values
 
 
 def _lost_at_tied_keys(rows: ReductionRows) -> Array:
-    """Return what `_nearly_lost` does, at the tied keys' places. The small term takes another in each row."""
-    values, (first, *others, last) = rows.full(0), _meeting_places(rows.length)
+    """Return what `_nearly_lost` does, at the tied keys' indices. The small term takes another in each row."""
+    values, (first, *others, last) = rows.full(0), _tied_indices(rows.length)
     every = np.arange(rows.count)
     values[every, np.resize(others[:3], rows.count)] = rows.uniform_per_row(1, 2)[:, 0] * 2.0**-5
     values[:, first], values[:, last] = 2.0**7, -(2.0**7)

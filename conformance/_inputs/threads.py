@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from kernelgate.references._formats import Array
-from kernelgate.runners._platform import usable_cores
+from kernelgate.runners._platform import own_cores
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -18,13 +18,6 @@ _Result = TypeVar("_Result")
 #: An array of so many elements is worth the threads, in parts of so many.
 LARGE, PART = 1 << 21, 1 << 17
 _MOST_THREADS = 16
-
-
-def own_cores() -> int:
-    """Return how many cores xdist's other workers leave to this process."""
-    cores = usable_cores() // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
-    # The plugin knows better how many of those workers run kernels on this host.
-    return int(os.environ.get("KERNELGATE_CORES", cores))
 
 
 def in_threads(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:

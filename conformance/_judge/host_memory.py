@@ -1,7 +1,5 @@
 """Tell beforehand that the host cannot hold a shape, since Linux would grant the memory and then kill the process."""
 
-import math
-
 from kernelgate.references._protocol import Reference, Shape
 from kernelgate.runners._platform import available_bytes
 
@@ -19,7 +17,6 @@ def require_room(op: Reference, shape: Shape, *, with_buffers: bool, only_if_sma
     repeating = (*op.batch_dims, *op.table_dims, *op.grouped_dims, *op.grouped_dims.values())
     needed += _ENTRY_BYTES * op.elements({**shape, **dict.fromkeys(repeating, 1)})
     if with_buffers:
-        operands = (*op.inputs.values(), *op.outputs.values())
-        needed += sum(math.prod(each.extents(shape)) * each.format.dtype.itemsize for each in operands)
+        needed += sum(each.nbytes(shape) for each in op.operands.values())
     if needed > _SMALL_BYTES and (only_if_small or needed > available_bytes()):
         raise MemoryError(f"it takes {needed / 2**30:.1f} GiB or more of the host's memory")

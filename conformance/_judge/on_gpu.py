@@ -1,4 +1,4 @@
-"""Pass an output on the GPU that holds its intervals. Only the host fails one, and it repeats a sample."""
+"""Judge an output on the GPU that holds its intervals. The host decides every failure, and rechecks a sample."""
 
 import numpy as np
 

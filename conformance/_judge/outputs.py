@@ -18,11 +18,11 @@ _MOST_REMEMBERED_ELEMENTS = 1 << 20
 
 
 class Judge:
-    """Holds an input set's intervals, and what has been right within them."""
+    """Holds an input set's intervals, and remembers the outputs that have passed them."""
 
     def __init__(self, expected: Mapping[str, Expected]) -> None:
         self.expected = expected
-        self._passes: dict[str, _Passes] = {}
+        self._passes: dict[str, _PassedBits] = {}
 
     def scores(self, case: Case, result: LaunchResult, resolving: Collection[str] = ()) -> dict[str, Score]:
         """Judge each output of a launch. The resolution is measured for those in `resolving`."""
@@ -42,12 +42,12 @@ class Judge:
         expected = self.expected[name]
         score = judge(distinct, expected, poison_word, with_resolution=with_resolution)
         if not score.mismatches and 0 < expected.low.size <= _MOST_REMEMBERED_ELEMENTS:
-            passes = self._passes[name] = passes or _Passes(distinct, expected)
+            passes = self._passes[name] = passes or _PassedBits(distinct, expected)
             passes.remember(distinct, score.worst_ratio)
         return score
 
 
-class _Passes:
+class _PassedBits:
     """The bits with which each entry of the batch has been right. Most kernels give those at every batch size."""
 
     def __init__(self, first: Distinct, expected: Expected) -> None:
@@ -71,22 +71,22 @@ class _Passes:
         bits = self._by_entry(bits_of(distinct.array))
         if math.isnan(worst_ratio) or not np.array_equal(self._bits[entries], bits):
             return None
-        ranges, unjudged, with_choice = map(int, self._counts[:, entries].sum(axis=1))
+        ranges, unjudged, optional_nans = map(int, self._counts[:, entries].sum(axis=1))
         score = Score(outputs=bits.size, unjudged=unjudged, single_valued=bits.size - ranges, worst_ratio=worst_ratio)
-        if with_choice:
+        if optional_nans:
             is_nan = np.isnan(decode(bits.view(self._dtype)))
-            score.excused_nans = int(np.count_nonzero(self._has_choice[entries] & is_nan))
+            score.excused_nans = int(np.count_nonzero(self._may_be_nan[entries] & is_nan))
         return score
 
     @cached_property
-    def _has_choice(self) -> Array:
+    def _may_be_nan(self) -> Array:
         return self._by_entry(excused_nans(self._expected, np.array(np.nan)))
 
     @cached_property
     def _counts(self) -> Array:
         """For each entry: its intervals of several values, those that are too wide, and those that may be NaN."""
         masks = (self._by_entry(self._expected.low < self._expected.high), self._by_entry(self._expected.vague))
-        return np.array([np.count_nonzero(mask, axis=1) for mask in (*masks, self._has_choice)])
+        return np.array([np.count_nonzero(mask, axis=1) for mask in (*masks, self._may_be_nan)])
 
     def _entries(self, distinct: Distinct) -> Array:
         entries, *others = distinct.in_set.values() or [np.zeros(1, np.intp)]

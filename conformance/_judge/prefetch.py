@@ -15,10 +15,10 @@ from dataclasses import dataclass, field, replace
 from kernelgate._declare.kernel import Kernel
 from kernelgate._inputs import pattern_sets
 from kernelgate._inputs.input_sets import InputSet, InputSpec
-from kernelgate._inputs.threads import own_cores
 from kernelgate._judge.process_pool import start_pool
 from kernelgate.references._formats import Array
 from kernelgate.references._protocol import ErrorBounds, Expected, Shape
+from kernelgate.runners._platform import own_cores
 
 _MOST_PROCESSES = 6
 _TASKS_PER_PROCESS = 4

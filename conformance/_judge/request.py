@@ -121,7 +121,7 @@ class Request:
     fault: str | None = None
     saved_failure: str | None = None
     sanitized: bool = False
-    #: Whether the process may die in a trial launch, since the asker would then ask again without them.
+    #: Whether it may make launches that a right kernel need not survive. After a death, it is sent again without.
     allows_trials: bool = False
     #: In a torchrun job, what the other hosts must have too.
     job_files: Pins = ()

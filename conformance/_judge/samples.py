@@ -1,4 +1,4 @@
-"""Small parts of a launch, on which another reading of the op can be tested without launching again."""
+"""Small parts of a launch, on which a variant of the op can be tested without launching again."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -17,7 +17,7 @@ from kernelgate.runners._memory.guarded import GuardedBuffer, Poison, as_bytes, 
 
 # Padding in multiples of this leaves every row as aligned as it is in a dense operand.
 _PITCH_BYTES = 128
-#: A layout that no declaration names: dense, and ending where an aligned block does, wherever that makes it start.
+#: A layout that no declaration names: dense, with its end on an alignment boundary, so that its start may be off one.
 FLUSH = "flush"
 _NO_BYTES = np.empty(0, np.uint8)
 
@@ -64,7 +64,7 @@ class Layout:
 
 
 def row_count(shape: tuple[int, ...], itemsize: int) -> int | None:
-    """Decide in how many rows its device handles an array. None means that it is small enough for the host."""
+    """Decide how many rows a device splits an array into. None means that the array is small enough for the host."""
     nbytes = math.prod(shape) * itemsize
     if nbytes < LEAST_BYTES:
         return None

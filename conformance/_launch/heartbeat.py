@@ -29,7 +29,7 @@ class Activity(NamedTuple):
     reason_for_death: str = "crash"
     #: A fault that has been seen already, and that would explain such a death.
     cause: str = ""
-    #: Whether a death now is no fault of the kernel's.
+    #: Whether this step is within `Heartbeat.trying`, so that a death now is no fault of the kernel's.
     is_trial: bool = False
     #: What comes before `where` in a line of progress. None leaves the step out of that line.
     verb: str | None = None

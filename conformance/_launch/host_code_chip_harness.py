@@ -104,7 +104,7 @@ class HostCodeChipHarness(ChipHarness):
         return {f"{name} for {self._chip.name}": digest for name, digest in digests.items()}
 
     def _require_fallback(self, shape: Shape, launches: list[Traced]) -> None:
-        """Raise a refused request if all that it changes is that launches of its kernel go missing."""
+        """Raise the chip's refusal of an attribute, if the host code then drops a launch and has no fall-back."""
         try:
             granted = self._granting.trace(shape)
         except (Refused, KernelFaultError):

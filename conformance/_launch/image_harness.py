@@ -61,12 +61,13 @@ class ImageHarness(Harness):
         self._recording: list[Traced] | None = None
         self._watcher: Callable[[Source, Launch], None] | None = None
         self._has_prepared = False
-        #: Those of the launcher's call, or None outside one.
+        #: The conditions of the launcher's call in progress, or None outside one.
         self._conditions: Conditions | None = None
         #: The source and the listed name of each function, by what the launcher calls it.
-        self._homes: dict[str, tuple[Source, str]] = {}
-        #: Whether the launcher has ever made a dependent launch behind another, and any launch in this call.
+        self._origins: dict[str, tuple[Source, str]] = {}
+        #: Whether the launcher has ever made a dependent launch behind another.
         self._has_dependents = False
+        #: Whether it has made any launch in this call.
         self._has_launched = False
         #: The sizes of the scratch that the latest call asked for, by its shape.
         self._scratch_sizes: dict[str, list[int]] = {}
@@ -104,7 +105,7 @@ class ImageHarness(Harness):
 
     def source_of(self, name: str) -> Source:
         """Return the source of a function that the launcher has named."""
-        return self._homes[name][0]
+        return self._origins[name][0]
 
     def functions(self) -> Mapping[str, Function]:
         """Return the functions that the launcher has named."""
@@ -159,7 +160,7 @@ class ImageHarness(Harness):
         tensor_map.check()
 
     def _traced_offset(self, name: str) -> int:
-        """Return the offset of a buffer that is only traced from the address that all such share."""
+        """Return a buffer's offset in a trace, where no memory is allocated and all buffers share one base address."""
         return 0
 
     def _packed_zeros(self, shape: Shape) -> dict[str, Any]:
@@ -211,13 +212,13 @@ class ImageHarness(Harness):
                 problem = "is in more than one source" if found else "is not in the image"
                 raise KernelFaultError("bad-launch", f"the kernel {name!r} {problem}; there are: {listing or 'none'}")
             ((source, self._functions[name]),) = found
-            self._homes[name] = (source, self._images[source].listed_name(self._functions[name]))
+            self._origins[name] = (source, self._images[source].listed_name(self._functions[name]))
         return self._functions[name]
 
     def _submit(self, launch: Launch) -> None:
         function, geometry = launch.function, launch.geometry
         traced = Traced(function.name, geometry, function.resources)
-        source, listed_name = self._homes[traced.name]
+        source, listed_name = self._origins[traced.name]
         self.launched.add((source.path, listed_name))
         if geometry.has_attributes and (backend := self.device.info.backend) != "cuda":
             message = f"{traced.name} is launched with cluster=, cooperative= or dependent=, which only cuda has"
@@ -261,7 +262,7 @@ class ImageHarness(Harness):
 
 
 def _looks_for_overlap(conditions: Conditions) -> bool:
-    """Tell whether a call is not among those that are kept for late warps, and for each launch's own poison."""
+    """Tell whether a call lets dependent launches overlap. Those that delay warps or test the poison do not."""
     if isinstance(conditions.order, Schedule):
         return conditions.order.late is Late.GROUPS
     return conditions.shared is None and conditions.poison is not HUGE

@@ -100,7 +100,7 @@ class StoredRows(Stored):
         if rows.count * rows.row_bytes < LEAST_BYTES:
             return None
         try:
-            return rows.crosswise(self._device_shape, self._order.index(axis))
+            return rows.with_axis_first(self._device_shape, self._order.index(axis))
         except MemoryError:
             return None
 

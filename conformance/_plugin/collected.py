@@ -58,6 +58,14 @@ def is_contract_file(path: Path) -> bool:
     return fnmatch.fnmatch(path.name, "contract_*.py")
 
 
+def cause_of(report: pytest.CollectReport | pytest.TestReport) -> str:
+    """Return why a file or a test was skipped, or the last line of its error."""
+    # xdist sends a tuple as a list.
+    if isinstance(report.longrepr, tuple | list):
+        return str(report.longrepr[2])
+    return report.longreprtext.strip().rpartition("\n")[2].removeprefix("E ").strip()
+
+
 class CollectionWatcher:
     """Records the modules that pytest collects, the files that they read, and those that it could not collect."""
 
@@ -89,8 +97,9 @@ class CollectionWatcher:
         # An audit hook cannot be removed, so a run gets none until it shows that it is ours.
         if is_foreign and self._reads is None and not options.any_given(self._config):
             return (yield)
-        self._read_listener().collected.add(collector.path.resolve())
-        with self._read_listener().listening(is_foreign=is_foreign):
+        reads = self._reads = reads_of(self._config)
+        reads.collected.add(collector.path.resolve())
+        with reads.listening(is_foreign=is_foreign):
             return (yield)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
@@ -101,11 +110,6 @@ class CollectionWatcher:
         """Tell whether a report is about a file that may declare kernels, or a folder of such files."""
         path = self._config.rootpath / report.fspath
         return any(map(mentions_kernelgate, path.rglob("*.py") if path.is_dir() else [path]))
-
-    def _read_listener(self) -> "Reads":
-        if self._reads is None:
-            self._reads = reads_of(self._config)
-        return self._reads
 
     @functools.cached_property
     def files(self) -> set[Path]:

@@ -12,7 +12,6 @@ import pytest
 from kernelgate._declare.declared import Declared
 from kernelgate._declare.kernel import Kernel
 from kernelgate._gates.gate import Baseline
-from kernelgate._inputs.threads import own_cores
 from kernelgate._judge.check import Finding
 from kernelgate._judge.request import CheckReply, Checks, Invocation, Probe, Request, Settings, Sibling
 from kernelgate._launch.heartbeat import Heartbeat
@@ -29,11 +28,11 @@ from kernelgate._run.sanitizers import sanitize, sanitizer_for, why_missing
 from kernelgate._run.worker import DeclinedError, Worker
 from kernelgate.receipts._progress import Progress, Status
 from kernelgate.receipts._render.status_lines import Display
-from kernelgate.runners._platform import available_bytes
+from kernelgate.runners._platform import available_bytes, own_cores
 
 _EXECUTOR = pytest.StashKey["CheckExecutor"]()
 _MOST_WORKERS = 8
-# They would have only the controls to share.
+# PyTorch kernels stay on the first worker, so the extra ones would get only the controls.
 _MOST_EXTRAS_WITH_TORCH = 4
 _BYTES_PER_WORKER = 3 << 30
 
@@ -72,12 +71,12 @@ class CheckExecutor:
         self._spare_of: dict[tuple[Kernel, str], int | None] = {}
         self._prebuilding: Prebuilding | None = None
         self.baselines: dict[Baseline, CheckResult] = {}
-        is_alone = self.has_worker and not (xdist or workers_for_mutants or deep or self.settings.job_size)
+        may_have_extras = self.has_worker and not (xdist or workers_for_mutants or deep or self.settings.job_size)
         workers = config.getoption("kg_workers") or min(
             own_cores(), _MOST_WORKERS, available_bytes() // _BYTES_PER_WORKER
         )
         #: How many more workers may run checks beside this one's.
-        self.most_extras = max(0, workers - 1) if is_alone else 0
+        self.most_extras = max(0, workers - 1) if may_have_extras else 0
         self._started_early: list[Worker] = []
 
     @classmethod
@@ -89,7 +88,7 @@ class CheckExecutor:
         return config.stash[_EXECUTOR]
 
     def start_early(self, *, with_torch: bool) -> None:
-        """Start the workers that have a core to load on, while this process imports the declarations."""
+        """Start as many workers as there are idle cores, while this process imports the declarations."""
         if not isinstance(self._checks, Worker):
             return
         if with_torch and not self._config.getoption("kg_workers"):
@@ -121,7 +120,7 @@ class CheckExecutor:
         return (probe.device, probe.capabilities) == (first.device, first.capabilities)
 
     def expect_death(self) -> None:
-        """Have another worker load while this one works, unless other workers need the cores."""
+        """Start the worker's replacement now, since a control will kill it, unless other workers need the cores."""
         if isinstance(self._checks, Worker) and self._workers_on_host == 1 and not self.most_extras:
             self._checks.start_successor()
 
@@ -223,7 +222,7 @@ class CheckExecutor:
         return alone if isinstance(kernel, Kernel) and kernel.framework else {name: os.getenv(name) for name in alone}
 
     def _probe(self, runner: str, backend: str) -> Probe:
-        """Open a device. An idle xdist worker only supposes one, so that it collects any check that is named."""
+        """Open a device. An idle xdist worker only pretends to, so that it still collects any check that is named."""
         if self._must_count_gpus and (gpu_count := self._checks.count_gpus(runner, backend)):
             self._must_count_gpus = False
             self.is_idle = self.settings.worker_index >= gpu_count

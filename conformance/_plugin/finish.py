@@ -7,6 +7,7 @@ import pytest
 from msgspec import UNSET
 
 from kernelgate._plugin import options
+from kernelgate._plugin.collected import cause_of
 from kernelgate._plugin.receipt_file import receipt_path, write_receipt
 from kernelgate._plugin.state import STATE, RunState
 from kernelgate._plugin.waiving import Waiving
@@ -56,11 +57,9 @@ def _gather(config: pytest.Config, state: RunState, waiving: Waiving) -> Receipt
         builder.record(worker, item.id, item.result)
     for report in state.collection.uncollected:
         if report.failed:
-            last_line = report.longreprtext.strip().rpartition("\n")[2].removeprefix("E ").strip()
-            builder.add_problem("collection-error", f"{report.nodeid} could not be collected: {last_line}")
+            builder.add_problem("collection-error", f"{report.nodeid} could not be collected: {cause_of(report)}")
         elif waiving.skipped_files(report):
-            why = report.longrepr[2] if isinstance(report.longrepr, tuple | list) else ""
-            builder.add_problem(MODULE_SKIPPED, f"{report.nodeid} was skipped as a whole: {why}")
+            builder.add_problem(MODULE_SKIPPED, f"{report.nodeid} was skipped as a whole: {cause_of(report)}")
     for interruption in state.interruptions:
         builder.add_problem("interrupted", interruption)
     return builder

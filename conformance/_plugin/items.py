@@ -20,6 +20,7 @@ from kernelgate._declare.options import CheckFeature, InjectedFault
 from kernelgate._gates.gate import Baseline
 from kernelgate._gates.table import GATE_RECORDS
 from kernelgate._judge.request import CheckReply, Request, Settings
+from kernelgate._plugin.collected import cause_of
 from kernelgate._plugin.placement import CheckPlacement
 from kernelgate._run.controls import BUILTIN_CONTROL, control_name
 from kernelgate._run.full_disk import FullDiskError, refuse_if_disk_is_full
@@ -57,7 +58,7 @@ class Executor(Protocol):
 
 
 class Ahead(Protocol):
-    """What may have begun a test's work before pytest comes to it."""
+    """What the nodes need of a `Lookahead`, which may start a test's work before pytest comes to it."""
 
     def result_of(self, item: "GateItem[Any]") -> Any: ...
 
@@ -114,8 +115,7 @@ class GateItem(pytest.Item, Generic[_Result]):
         """Return its result, or say from pytest's report why it has none."""
         if self._result is not None:
             return self._result
-        why = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext.rpartition("\n")[2]
-        return self._result_type.not_run(why or "pytest did not run it")
+        return self._result_type.not_run(cause_of(report) or "pytest did not run it")
 
     def runtest(self) -> None:
         # A failure is kept, so that a rerun cannot turn a flaky kernel green.

@@ -12,7 +12,7 @@ from kernelgate._provenance import contracts
 from kernelgate._provenance.contracts import describe_valid
 from kernelgate._provenance.records import PinnedContract, Tree
 from kernelgate._provenance.redact import Redactor, host_fingerprint
-from kernelgate._run.plan import Plan
+from kernelgate._run.plan import Plan, idle_backend
 from kernelgate.receipts._format.predicate import DeviceRecord, RunProblem, Shard, UnusedBackend
 from kernelgate.runners._registry import BACKENDS, OFFLINE
 
@@ -122,7 +122,7 @@ class PlanBuilder:
             if backend in missing:
                 yield RunProblem(kind="no-device", message=f"--backend={backend} has no device: {missing[backend]}")
             elif not any(check.backend == backend for check in checks):
-                yield RunProblem(kind="nothing-selected", message=f"--backend={backend}: {self._why_unused(backend)}")
+                yield idle_backend(backend, self._why_unused(backend))
 
     def _why_unused(self, backend: str) -> str:
         if self._named and backend not in self._named:

@@ -29,11 +29,11 @@ def compile_problems(
             backends.add(check.backend)
     # A kernel with no check here cannot be selected. These options show that the run is about others.
     shard, _ = config.getoption("kg_shard") or (1, 1)
-    takes_all = shard == 1 and not placement.named and not config.getoption("keyword")
-    takes_all = takes_all and bool(checks or not config.getoption("markexpr"))
+    selects_all = shard == 1 and not placement.named and not config.getoption("keyword")
+    selects_all = selects_all and bool(checks or not config.getoption("markexpr"))
     for node in nodes:
         kernel = node.kernel
-        is_selected = node.nodeid in compiled_on or (takes_all and node.has_no_checks)
+        is_selected = node.nodeid in compiled_on or (selects_all and node.has_no_checks)
         if not is_selected or not isinstance(kernel, Kernel):
             continue
         for backend in _uncompiled(executor, kernel, compiled_on.get(node.nodeid, set())):

@@ -11,6 +11,9 @@ from kernelgate.receipts._format.outcomes import ControlOutcome, Outcome
 from kernelgate.receipts._format.predicate import DeviceRecord, RunProblem, Shard, UnusedBackend
 from kernelgate.receipts._format.rows import UNREACHED, CheckRow, ControlRow
 
+#: Why a backend is not run, in a run of nothing but calls of `kg.check`.
+NO_CALL = "no test gave kg.check its tensors"
+
 
 class Plan(Struct, kw_only=True):
     """A process's checks and controls, with all that a receipt says of them before they run."""
@@ -45,6 +48,11 @@ class Call(Struct):
 
     plan: Plan
     results: list[ItemResult]
+
+
+def idle_backend(backend: str, why: str) -> RunProblem:
+    """Return the problem of a backend that `--backend` names, and that has no check."""
+    return RunProblem(kind="nothing-selected", message=f"--backend={backend}: {why}")
 
 
 def check_name(request: Request) -> str:

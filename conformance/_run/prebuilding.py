@@ -79,14 +79,14 @@ def _jobs(planned: Iterable[Planned]) -> Iterator[_Job]:
 
 
 def _jobs_of(kernel: Kernel, backend: str, target: str | None) -> Iterator[_Job]:
-    """Yield a kernel's jobs. Each has a `Source` of its own, since a compiler teaches it."""
+    """Yield a kernel's jobs. Each has a `Source` of its own, since compiling changes its `learned`."""
     sources = kernel.sources(backend)
     if sources and kernel.calls_host_code:
         from kernelgate.runners._host_code.building import names_by_source
 
         yield from (_Job(source, target, tuple(sorted(names))) for source, names in names_by_source(sources))
     else:
-        # NVRTC takes no launch. What it does take, it compiles quickly.
+        # Only a source with a <<<launch>>> needs nvcc. NVRTC compiles the others quickly.
         yield from (
             _Job(each, target, None) for each in sources if each.path.suffix in CUDA_SUFFIXES and "<<<" in each.code
         )

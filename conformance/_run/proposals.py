@@ -26,7 +26,7 @@ Options = Mapping[str, Any]
 # in fp32, of f16 and of its squares, and of exp.
 _DOMAIN_POWERS = (120, 100, 60, 40, 29, 24, 20, 15, 12, 10, 7, 6)
 _FEWEST_OUTPUT_BITS, _MOST_OUTPUT_BITS = 6, 23
-# So many runs may fail with `output_bits` before it is given room to spare.
+# After so many runs have failed with `output_bits`, each further one gives up an extra bit.
 _PATIENCE = 3
 _OUTPUT_FLOORS: Sequence[Options] = ({}, {"output_floor": 2**-14}, {"output_floor": 1})
 # In units of `Reference.work`, for all the counterexamples that are evaluated again.
@@ -78,36 +78,36 @@ class Proposer:
         self._named_faults += named_faults
 
     def proposals(self) -> Iterator[Proposal]:
-        """Yield the changes that answer every counterexample, tightest first."""
-        readings, looser = self._readings(), self._looser_options()
+        """Yield the changes that allow or exclude every counterexample, tightest first."""
+        variants, looser = self._op_variants(), self._looser_options()
         if all(_can_exclude(each) for each, _ in self._examples):
-            # Another reading that needs no domain leaves more inputs checked.
-            yield from (each for each in self._answering(readings) if not each.text.kernel)
-            yield from self._answering([{}])
+            # A variant of the op that needs no domain leaves more inputs checked.
+            yield from (each for each in self._sufficient(variants) if not each.text.kernel)
+            yield from self._sufficient([{}])
             return
-        singles = [*readings, *looser]
-        yield from self._answering(singles)
-        yield from self._answering([a | b for a, b in itertools.combinations(singles, 2) if a.keys().isdisjoint(b)])
+        singles = [*variants, *looser]
+        yield from self._sufficient(singles)
+        yield from self._sufficient([a | b for a, b in itertools.combinations(singles, 2) if a.keys().isdisjoint(b)])
         # A kernel that gives up bits by design does so on everyday values.
         if not self._named_faults and any(not each.kind for each, _ in self._examples):
-            for reading in ({}, *readings):
-                yield from self._with_output_bits(reading)
+            for variant in ({}, *variants):
+                yield from self._with_output_bits(variant)
 
-    def _readings(self) -> list[dict[str, Any]]:
+    def _op_variants(self) -> list[dict[str, Any]]:
         """List the other values of the op's parameters, of `ties` and of its rounding points."""
         op = self._kernel.op
-        readings = [{name: value} for name, value, _ in self._parameter_variants]
-        readings.append({"ties": "last" if op.options.ties == "first" else "first"})
+        variants = [{name: value} for name, value, _ in self._parameter_variants]
+        variants.append({"ties": "last" if op.options.ties == "first" else "first"})
         if not op.quantised:
             partners = dict.fromkeys(
                 each for block in op.blocks.values() if block.inputs for each in block.format.partners
             )
             parts = {part.name for block in op.blocks.values() for part in block.inputs.values()}
-            readings += [{"quantize": {name: each}} for name in op.inputs if name not in parts for each in partners]
-        points = [variant.point for variant in op.rounding_variants() if variant.point not in op.may_round]
+            variants += [{"quantize": {name: each}} for name in op.inputs if name not in parts for each in partners]
+        points = [each.point for each in op.rounding_variants() if each.point not in op.may_round]
         choices = [set(each) for count in (1, 2) for each in itertools.combinations(points, count)]
-        readings += [{"rounds": sorted(set(op.rounds) ^ chosen)} for chosen in choices]
-        return readings + [{"may_round": sorted({*op.may_round, *chosen})} for chosen in choices]
+        variants += [{"rounds": sorted(set(op.rounds) ^ chosen)} for chosen in choices]
+        return variants + [{"may_round": sorted({*op.may_round, *chosen})} for chosen in choices]
 
     def _looser_options(self) -> list[dict[str, Any]]:
         """List the options that allow more error. Where a fault has a name, any but its own would only hide it."""
@@ -115,31 +115,31 @@ class Proposer:
             return [dict(each) for declarations in self._named_faults for each in declarations]
         return [{"flush_subnormals": True}, {"fast_math": True}, *MATMUL_OPTIONS]
 
-    def _with_output_bits(self, reading: Options) -> Iterator[Proposal]:
-        """Yield for each floor the proposal with the most `output_bits` that answers every counterexample."""
+    def _with_output_bits(self, variant: Options) -> Iterator[Proposal]:
+        """Yield for each floor the proposal with the most `output_bits` that leaves no counterexample."""
 
-        def answer(bits: int, floor: Options) -> Proposal | None:
-            return next(self._answering([{**reading, "output_bits": bits, **floor}]), None)
+        def with_bits(bits: int, floor: Options) -> Proposal | None:
+            return next(self._sufficient([{**variant, "output_bits": bits, **floor}]), None)
 
         # Most failures are too large even for this one.
-        loosest = answer(_FEWEST_OUTPUT_BITS, _OUTPUT_FLOORS[-1])
+        loosest = with_bits(_FEWEST_OUTPUT_BITS, _OUTPUT_FLOORS[-1])
         for floor in _OUTPUT_FLOORS if loosest else ():
             best, low, high = None, _FEWEST_OUTPUT_BITS, _MOST_OUTPUT_BITS
             while low <= high:
                 bits = (low + high) // 2 if best else low
-                proposal = answer(bits, floor)
+                proposal = with_bits(bits, floor)
                 # More bits are not worth a narrower domain.
                 if proposal and loosest and proposal.text.kernel == loosest.text.kernel:
                     best, low = proposal, bits + 1
                 else:
                     high = bits - 1
-            # Where each run finds a larger error than the last, the fewest bits are reached only in longer steps.
+            # If each run finds a larger error than the last, steps of one bit would use up the budget.
             slack = max(0, self.failed_bits - _PATIENCE)
-            if best and (eased := answer(max(_FEWEST_OUTPUT_BITS, low - 1 - slack), floor)):
+            if best and (eased := with_bits(max(_FEWEST_OUTPUT_BITS, low - 1 - slack), floor)):
                 yield eased
 
-    def _answering(self, candidates: Sequence[Options]) -> Iterator[Proposal]:
-        """Yield the candidates that allow each counterexample, with a domain for those that only a domain answers."""
+    def _sufficient(self, candidates: Sequence[Options]) -> Iterator[Proposal]:
+        """Yield the candidates that allow each counterexample, with a domain added to exclude any that they do not."""
         for options in candidates:
             spelled = ", ".join(f"{name}={_spelled(value)}" for name, value in options.items())
             if spelled not in self._ops:

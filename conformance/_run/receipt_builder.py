@@ -14,7 +14,7 @@ from kernelgate._project.git import top_of
 from kernelgate._provenance.records import Pin, Tree
 from kernelgate._provenance.stamp import stamped_receipt, subject
 from kernelgate._run.full_disk import FULL_DISK
-from kernelgate._run.plan import Call, Plan
+from kernelgate._run.plan import NO_CALL, Call, Plan, idle_backend
 from kernelgate._run.results import CheckResult, ControlResult, Result
 from kernelgate.receipts._format.contracts import Contract, Declaration, DeclaredKernel
 from kernelgate.receipts._format.outcomes import ControlOutcome, Outcome, outcome_rank
@@ -202,15 +202,12 @@ class ReceiptBuilder:
         """Fail the run for a named backend that has no check. A plan says so too, but knows of no calls."""
         used = {check.backend for check in self._checks.values()}
         for backend in named if self._call_plans else ():
-            start = f"--backend={backend}: "
             if backend in used:
-                self._problems = [
-                    each
-                    for each in self._problems
-                    if not (each.kind == "nothing-selected" and each.message.startswith(start))
-                ]
+                start = idle_backend(backend, "").message
+                self._problems = [each for each in self._problems if not each.message.startswith(start)]
             elif not self._plans:
-                self.add_problem("nothing-selected", f"{start}no test gave kg.check its tensors")
+                problem = idle_backend(backend, NO_CALL)
+                self.add_problem(problem.kind, problem.message)
 
     def _contract(self, planned: Contract) -> Contract:
         """Add to a contract what its checks were seen to depend on."""

@@ -1,4 +1,4 @@
-"""Find the declaration under which a failing kernel passes, by running its gates again under each that may."""
+"""Find the declaration under which a failing kernel passes, by running its gates again under each candidate."""
 
 import contextlib
 import math
@@ -89,7 +89,7 @@ class DeclarationSearch:
                     result.findings += context.overshadowed
                 self._offer(proposal, findings, context.kernel)
                 if not proposal.text.kernel:
-                    result.findings = _without_echoes(result.findings)
+                    result.findings = _without_duplicates(result.findings)
                 return
             if (str(proposal), obstacle.gate) not in self._trials:
                 break  # The budget is spent, or the device is lost.
@@ -110,7 +110,7 @@ class DeclarationSearch:
             trial = self._trial(context, gate, str(proposal), proposal.kernel, saved)
             if trial.outcome in ACCEPTED:
                 continue
-            # A gate that shows nothing as the kernel is declared now is no objection to the change.
+            # A gate that is just as inconclusive without the change does not count against it.
             is_excusable = gate != first and trial.outcome is not Outcome.FAIL
             if not (is_excusable and self._trial(context, gate, "", context.kernel, None).outcome is trial.outcome):
                 return trial
@@ -181,8 +181,8 @@ class DeclarationSearch:
                 finding.severity = Severity.INEXACT
 
 
-def _without_echoes(findings: list[Finding]) -> list[Finding]:
-    """Drop the findings at extreme values that the same option mends as an everyday one of their output and reason."""
+def _without_duplicates(findings: list[Finding]) -> list[Finding]:
+    """Drop each finding at extreme values whose output fails for the same reason on everyday values."""
     everyday = {(each.output, each.reason) for each in findings if each.severity is not Severity.EXTREME}
     return [
         each for each in findings if each.severity is not Severity.EXTREME or (each.output, each.reason) not in everyday

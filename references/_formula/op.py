@@ -45,6 +45,10 @@ class Operand:
         """Return the size of each of its axes at a shape."""
         return tuple(shape[dim] for dim in self.dims)
 
+    def nbytes(self, shape: Shape) -> int:
+        """Return its size in memory at a shape, if it is dense."""
+        return math.prod(self.extents(shape)) * self.format.dtype.itemsize
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Op:

@@ -35,7 +35,7 @@ class Intervals:
     max = staticmethod(ordering.row_max)
     argmax = staticmethod(ordering.argmax)
     top_values = staticmethod(ordering.top_values)
-    top_places = staticmethod(ordering.top_indexes)
+    top_places = staticmethod(ordering.top_places)
 
     def __init__(self, bounds: ErrorBounds, accumulator: Accumulator) -> None:
         self._accumulator = accumulator

@@ -91,7 +91,7 @@ class Offloaded(Mapping[str, Expected]):
                 raise ArithmeticError(f"its intervals of {name} are not the host's")
             self.samples[name] = part
 
-    def where_it_lies(self, name: str) -> Expected:
+    def without_copy(self, name: str) -> Expected:
         """Return an output's intervals with no copy, for a caller that takes a small part to the host."""
         return self._computed[name] if self.is_resident(name) else self[name]
 
@@ -100,7 +100,7 @@ class Offloaded(Mapping[str, Expected]):
 
     @contextlib.contextmanager
     def resident(self, name: str) -> Iterator[Expected]:
-        """Give an output's intervals where they lie. Raises `ArithmeticError` if a kernel has written over them."""
+        """Give an output's intervals on the GPU. Raises `ArithmeticError` if a kernel has written over them."""
         with self._library.in_use():
             if _checksum(self._computed[name]) != self._checksums[name]:
                 raise ArithmeticError(f"the intervals of {name} were overwritten")
@@ -200,7 +200,7 @@ def is_offloaded(work: float) -> bool:
 
 
 def offloaded(compute: Compute, around: Around) -> Mapping[str, Expected]:
-    """Return `compute`'s intervals, where `is_offloaded` has held."""
+    """Return `compute`'s intervals from the GPU. Call it only if `is_offloaded` is true."""
     offload = _CURRENT.get()
     assert offload is not None
     return offload.expect(compute, around)

@@ -34,7 +34,7 @@ def top_values(x: Interval, axis: int, count: int) -> Interval:
     return unjudged(_has_uncertain_nan(x, axis), Interval(low, high, np.isnan(low)))
 
 
-def top_indexes(x: Interval, axis: int, count: int) -> Interval:
+def top_places(x: Interval, axis: int, count: int) -> Interval:
     """Return the indexes of the `count` largest values. One is not judged if an overlap lets another take its rank."""
     order = descending(x.low, axis)
     low, high, is_wide = (np.take_along_axis(each, order, axis) for each in (x.low, x.high, x.low < x.high))

@@ -99,9 +99,8 @@ def with_room(function: Function, geometry: Geometry, limits: Limits) -> Traced:
 def limit_faults(launch: Traced, limits: Limits) -> list[KernelFaultError]:
     """Return a fault for each rule that the launch breaks on a device with these limits."""
     all_demands = demands(launch.geometry, launch.resources, limits, RegisterFiles(), "the device")
-    broken = [demand for demand in all_demands if demand.is_broken]
-    if launch.room is not None:
-        broken += [each for each in attribute_demands(launch.geometry, launch.room, "the device") if each.is_broken]
+    attributes = attribute_demands(launch.geometry, launch.room, "the device") if launch.room else ()
+    broken = [demand for demand in (*all_demands, *attributes) if demand.is_broken]
     cause = next((demand.rule for demand in broken if demand.rule in _FOLDED_BY_DRIVERS), None)
     return [
         KernelFaultError(demand.reason, f"{launch.name} is launched with {demand.message}")

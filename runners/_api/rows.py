@@ -65,12 +65,12 @@ class Rows(ABC):
         """Return, for each row `i`, whether it differs in any byte from row `index[i]` of `other`."""
 
     def gathering(self, entries: Array, inner: Mapping[int, Array]) -> Self:
-        """Return new rows as long as these, holding an array of which `inner` is taken along some axes."""
+        """Return new rows of this length, holding `entries` with the `inner` indices taken along each of their axes."""
         whole = np.ascontiguousarray(take_along(entries, inner))
         return self.holding(whole.reshape(-1).view(np.uint8).reshape(-1, self.row_bytes))
 
-    def crosswise(self, shape: tuple[int, ...], axis: int) -> Self | None:
-        """Take these as an array of some shape, and return a copy with another axis first, which gives the rows.
+    def with_axis_first(self, shape: tuple[int, ...], axis: int) -> Self | None:
+        """View these bytes as an array of `shape`, and return a copy with one row for each index of `axis`.
 
         Return None if the host would do that as quickly.
         """

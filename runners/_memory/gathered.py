@@ -1,4 +1,4 @@
-"""An input whose entries are repeated late, on its device."""
+"""An input whose few unique entries are repeated to its full size only on the device."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

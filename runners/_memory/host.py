@@ -9,6 +9,7 @@ import numpy as np
 
 from kernelgate.references._formats import Array
 from kernelgate.runners._api.device import Block, Placement
+from kernelgate.runners._api.limits import round_up
 from kernelgate.runners._api.rows import HostRows
 
 # Address space is free, and a wide unmapped region also stops a store that is many rows astray.
@@ -50,7 +51,7 @@ class HostBlock(Block):
 
     def __init__(self, nbytes: int, placement: Placement, alignment: int, recycled: Block | None) -> None:
         guard = mmap.PAGESIZE if placement is Placement.GUARDED else 0
-        mapped = -(-max(nbytes, 1) // mmap.PAGESIZE) * mmap.PAGESIZE + 2 * guard
+        mapped = round_up(max(nbytes, 1), mmap.PAGESIZE) + 2 * guard
         self.before = (mapped - nbytes) // alignment * alignment if placement is Placement.AT_END else guard
         self.nbytes = nbytes
         self.after = mapped - self.before - nbytes

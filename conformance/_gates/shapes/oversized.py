@@ -16,14 +16,14 @@ from kernelgate._judge.schedule import launch_cost
 from kernelgate._launch.edge_shapes import OVERSIZED, OVERSIZED_ADVICE
 from kernelgate._launch.harness import Conditions
 from kernelgate._launch.image_harness import ImageHarness
-from kernelgate.references._protocol import Operand, Shape
+from kernelgate.references._protocol import Shape
 from kernelgate.runners._api.device import Triple
 from kernelgate.runners._errors import KernelFaultError
 from kernelgate.runners._platform import available_bytes
 
-# What a grid's second and third axes take, and how many places an int can index.
+# What a grid's second and third axes take, and how many bytes or elements an int can index.
 _MOST_GROUPS = 65_535
-_MOST_PLACES = 2**31
+_INT_RANGE = 2**31
 # A default run goes past a limit only if a served shape is within this factor of it.
 _NEAR = 4
 # So many entries of the batch lie past the limit.
@@ -50,7 +50,7 @@ def is_near_a_limit(kernel: Kernel) -> bool:
 
 def takes_gigabytes(kernel: Kernel) -> bool:
     """Tell whether a default run goes past 2^31 bytes or elements, where the memory for that is free."""
-    return any(_past(kernel, limit, is_deep=False) for limit in _declared_limits(kernel) if limit.most == _MOST_PLACES)
+    return any(_past(kernel, limit, is_deep=False) for limit in _declared_limits(kernel) if limit.most == _INT_RANGE)
 
 
 class OversizedCheck:
@@ -123,11 +123,11 @@ class OversizedCheck:
 
 def _declared_limits(kernel: Kernel) -> Iterator[_Limit]:
     """Yield the limits that follow from the operands' sizes alone, cheapest first."""
-    operands = _operands(kernel)
+    operands = kernel.op.operands.values()
     for dim in kernel.op.batch_dims:
         yield _Limit(f"65,535 along {dim}", _MOST_GROUPS, itemgetter(dim))
-    yield _Limit("2^31 bytes", _MOST_PLACES, lambda shape: max(_nbytes(each, shape) for each in operands))
-    yield _Limit("2^31 elements", _MOST_PLACES, lambda shape: max(math.prod(each.extents(shape)) for each in operands))
+    yield _Limit("2^31 bytes", _INT_RANGE, lambda shape: max(each.nbytes(shape) for each in operands))
+    yield _Limit("2^31 elements", _INT_RANGE, lambda shape: max(math.prod(each.extents(shape)) for each in operands))
 
 
 def _past(kernel: Kernel, limit: _Limit, *, is_deep: bool) -> Shape | None:
@@ -160,14 +160,6 @@ def _grown(kernel: Kernel, limit: _Limit, base: Shape, dim: str) -> Shape | None
 
 
 def _fits(kernel: Kernel, shape: Shape) -> bool:
-    nbytes = _COPIES_IN_MEMORY * sum(_nbytes(each, shape) for each in _operands(kernel))
+    nbytes = _COPIES_IN_MEMORY * sum(each.nbytes(shape) for each in kernel.op.operands.values())
     nbytes += INDEX_BYTES * sum(shape[dim] for dim in kernel.op.batch_dims)
     return launch_cost(kernel, shape) <= _MOST_COST and nbytes <= available_bytes()
-
-
-def _operands(kernel: Kernel) -> list[Operand]:
-    return [*kernel.op.inputs.values(), *kernel.op.outputs.values()]
-
-
-def _nbytes(operand: Operand, shape: Shape) -> int:
-    return math.prod(operand.extents(shape)) * operand.format.dtype.itemsize

@@ -32,8 +32,8 @@ def run(context: CheckContext) -> GateResult:
     sweep, sets = Sweep(context, names_reasons=True), pattern_sets.sums(kernel)
 
     # An index seldom shows the bits of a sum, so where values come from sums too, those must.
-    telling = [name for name in op.summed_outputs if op.outputs[name].format.is_float] or op.summed_outputs
-    at_served = Sensitivity(sweep, telling)
+    measured = [name for name in op.summed_outputs if op.outputs[name].format.is_float] or op.summed_outputs
+    at_served = Sensitivity(sweep, measured)
     with context.harness.stage("served shapes"):
         effort = _EFFORT if kernel.varied else replace(_EFFORT, least_sets=_LEAST_SETS_WITHOUT_EDGES)
         sweep.run(sweep.cases(sorted(kernel.served, key=op.elements), sets, effort), at_served.measure)
@@ -41,14 +41,14 @@ def run(context: CheckContext) -> GateResult:
         one_hot_note = check_one_hot_rows(context, at_served.include)
 
     # Shorter sums have narrower intervals, so edge shapes may show what served ones cannot. If they need not, half do.
-    at_edges = Sensitivity(sweep, telling)
-    inconclusive = [name for name in telling if not at_served.is_sufficient(name)]
+    at_edges = Sensitivity(sweep, measured)
+    inconclusive = [name for name in measured if not at_served.is_sufficient(name)]
     if inconclusive:
         sweep.run(sweep.cases(edge_shapes(kernel), sets, _EFFORT), at_edges.measure)
     else:
         sweep.run(sweep.cases(edge_shapes(kernel)[1::2], sets, _EFFORT))
     unproven = []
-    for name in telling:
+    for name in measured:
         if not (at_served.is_sufficient(name) or at_edges.is_sufficient(name)):
             try_narrowing(sweep, name, at_served.is_sufficient, partial(at_served.measure_one, name))
             unproven += [] if at_served.is_sufficient(name) else [name]
@@ -56,17 +56,17 @@ def run(context: CheckContext) -> GateResult:
     inconclusive = [name for name in inconclusive if not at_served.is_sufficient(name)]
 
     bits = {}
-    for name in telling:
+    for name in measured:
         is_hidden = op.options.output_bits or op.operand_bits(name)
         if name not in unproven and not is_hidden and not context.findings and not context.unheld:
             bits[name] = _measured_bits(context, name)
 
     notes = [f"{name} keeps {kept} bits" for name, kept in bits.items()]
-    notes += [at_served.describe(name) for name in telling]
+    notes += [at_served.describe(name) for name in measured]
     notes += [f"at edge shapes, {at_edges.describe(name)}" for name in inconclusive]
     if unproven:
         notes.append("declare dims that allow smaller sizes, where a narrow sum shows better")
-    margins = {name: at_served.metrics(name) for name in telling}
+    margins = {name: at_served.metrics(name) for name in measured}
     result = sweep.result(*notes, one_hot_note, margins=margins, bits=bits)
     result.outputs |= {name: Outcome.NOT_APPLICABLE for name in op.outputs if name not in op.summed_outputs}
     result.outputs |= dict.fromkeys(unproven, Outcome.UNPROVEN)

@@ -61,7 +61,7 @@ class Sensitivity:
         """Include a case that the sweep has launched, for one output."""
         if self._least(output) < self._decisive:
             intervals = self._sweep.expected(case.input_set)
-            expected = intervals.where_it_lies(output) if isinstance(intervals, Offloaded) else intervals[output]
+            expected = intervals.without_copy(output) if isinstance(intervals, Offloaded) else intervals[output]
             self._simulate(output, case, expected)
 
     def include(self, case: Case, intervals: Mapping[str, Expected]) -> None:

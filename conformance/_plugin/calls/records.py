@@ -19,7 +19,7 @@ from kernelgate._provenance.declarations import declared_kernel, describe_tree
 from kernelgate._provenance.records import PinnedContract, Tree
 from kernelgate._provenance.redact import Redactor, host_fingerprint
 from kernelgate._run.controls import BUILTIN_CONTROL, control_name
-from kernelgate._run.plan import Call, Plan, check_name, planned_check, planned_control
+from kernelgate._run.plan import NO_CALL, Call, Plan, check_name, planned_check, planned_control
 from kernelgate._run.results import ItemResult
 from kernelgate.receipts._format.predicate import DeviceRecord, RunProblem, UnusedBackend
 from kernelgate.runners._registry import BACKENDS
@@ -50,7 +50,7 @@ class CallRecords:
         plan.kernels.append(self._contract(key, name, item, kernel, function))
         if probe.device is not None and probe.index is not None:
             plan.devices.append(DeviceRecord(**asdict(probe.device), index=probe.index))
-        plan.not_run = [UnusedBackend(backend=each, why="no test gave kg.check its tensors") for each in BACKENDS]
+        plan.not_run = [UnusedBackend(backend=each, why=NO_CALL) for each in BACKENDS]
         tree = self._tree_of(item.getparent(pytest.Module))
         called = declared_kernel(key, name, kernel)
         plan.tree = replace(

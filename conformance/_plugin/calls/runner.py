@@ -1,4 +1,4 @@
-"""Run the calls of `kg.check` that tests make, and hand them in when pytest reports on the test."""
+"""Run the calls of `kg.check` that tests make, and record them when pytest reports on the test."""
 
 import sys
 from collections.abc import Callable, Generator
@@ -19,8 +19,8 @@ from kernelgate.receipts._format.records import to_json
 _RUNNER = pytest.StashKey["CallRunner"]()
 
 
-class _Made(NamedTuple):
-    """A call that no report has yet. Its `outcome` is the error, if it never came to a result."""
+class _PendingCall(NamedTuple):
+    """A call that is not yet on a test's report. Its `outcome` is the error, if it never came to a result."""
 
     item: pytest.Item
     function: object
@@ -35,7 +35,7 @@ class CallRunner:
         self._config = config
         self._state = config.stash[STATE]
         self._records = CallRecords(config)
-        self._made: list[_Made] = []
+        self._pending: list[_PendingCall] = []
 
     @classmethod
     def of(cls, config: pytest.Config) -> "CallRunner":
@@ -53,20 +53,20 @@ class CallRunner:
             with reads_of(self._config).listening(is_foreign=False):
                 report = run.declare_and_run(declare, self._state.seed, display_of(self._config))
         except Exception as error:
-            self._made.append(_Made(item, function, str(error) or type(error).__name__, is_negative))
+            self._pending.append(_PendingCall(item, function, str(error) or type(error).__name__, is_negative))
             raise
-        self._made.append(_Made(item, function, report, is_negative))
+        self._pending.append(_PendingCall(item, function, report, is_negative))
         return report
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        self._hand_in(report)
+        self._record(report)
         return report
 
-    def _hand_in(self, report: pytest.TestReport) -> None:
-        made, self._made, calls = self._made, [], []
-        for each in made:
+    def _record(self, report: pytest.TestReport) -> None:
+        pending, self._pending, calls = self._pending, [], []
+        for each in pending:
             # If the test fails, `raises` may have let the exception through.
             if not (each.is_negative and report.passed):
                 calls.append(self._records.of(each.item, each.function, each.outcome))

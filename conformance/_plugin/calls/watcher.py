@@ -18,10 +18,10 @@ _NAMES_CHECK = re.compile(rb"\b(kg|kernelgate)\.check\b|\bfrom kernelgate import
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
     # A test or its fixtures may build the kernel before the call.
-    is_heard = has_reads(item.config) and _names_check(item.path)
+    records_reads = has_reads(item.config) and _names_check(item.path)
     CALL_RUNNERS.append(functools.partial(_run, item))
     try:
-        with reads_of(item.config).listening(is_foreign=False) if is_heard else contextlib.nullcontext():
+        with reads_of(item.config).listening(is_foreign=False) if records_reads else contextlib.nullcontext():
             return (yield)
     finally:
         CALL_RUNNERS.pop()

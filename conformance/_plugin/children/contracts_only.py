@@ -16,6 +16,7 @@ from kernelgate._declare.chips import chips_of
 from kernelgate._declare.declared import Declared
 from kernelgate._declare.kernel import Kernel
 from kernelgate._plugin.children.stand_ins import takes
+from kernelgate._plugin.collected import cause_of
 from kernelgate._project.git import belongs
 from kernelgate._provenance.contracts import describe, describe_valid
 from kernelgate._verify.base_contracts import Answer, Request
@@ -53,8 +54,7 @@ class _Collector:
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Any:
         report = yield
         if not report.passed:
-            cause = report.longrepr[2] if report.skipped else report.longreprtext.strip().rpartition("\n")[2]
-            self._files[str(collector.path)] = cause.removeprefix("E").strip() if report.failed else cause
+            self._files[str(collector.path)] = cause_of(report)
         elif isinstance(collector, pytest.Module):
             self._files.setdefault(str(collector.path), [])
         return report
@@ -89,11 +89,11 @@ class _FromCopy:
         return importlib.util.spec_from_file_location(name, self._copy / origin.relative_to(self._working))
 
 
-def _lend(built: Sequence[Path]) -> None:
+def _use_built_files(built: Sequence[Path]) -> None:
     """Let the working tree's built files stand in for the base's, which no commit has and which may have moved."""
     located = arguments.located
 
-    def located_or_lent(file: object, folders: Sequence[Path]) -> Path:
+    def located_or_built(file: object, folders: Sequence[Path]) -> Path:
         try:
             return located(file, folders)
         except DeclarationError:
@@ -102,12 +102,12 @@ def _lend(built: Sequence[Path]) -> None:
                 raise
             return min(alike, key=lambda path: path.name != wanted.name)
 
-    arguments.located = located_or_lent
+    arguments.located = located_or_built
 
 
 if __name__ == "__main__":
     request = from_json(json.load(sys.stdin), Request)
     sys.meta_path.insert(0, _FromCopy(Path(request.working), Path(request.copy)))
-    _lend(list(map(Path, request.built)))
+    _use_built_files(list(map(Path, request.built)))
     options = ["--collect-only", "-q", "--assert=plain", "-p", "no:cacheprovider", "--continue-on-collection-errors"]
     sys.exit(pytest.main([*options, "--", *request.files], plugins=[_Collector(request)]))

@@ -62,11 +62,11 @@ class _Server(SecondPytest):
         request: Request,
         siblings: list[_NamedSibling],
     ) -> CheckReply:
-        is_spoilt = bool(self._changed_by - {file})
+        has_foreign_changes = bool(self._changed_by - {file})
         declared = self.declared_in(session, file).get(name)
         if declared is None:
             return CheckReply(GateResult.failure(_undeclared(file, name)))
-        if isinstance(declared, Kernel) and declared.framework and is_spoilt:
+        if isinstance(declared, Kernel) and declared.framework and has_foreign_changes:
             why = "other code has changed PyTorch's switches in this process"
             return CheckReply(GateResult(Outcome.NOT_RUN, why), must_restart=True, needs_new_process=True)
         found = [(self.declared_in(session, path).get(other), chips) for path, other, chips in siblings]

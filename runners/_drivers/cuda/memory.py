@@ -11,6 +11,7 @@ from cuda.bindings import driver
 
 from kernelgate.references._formats import Array
 from kernelgate.runners._api.device import MOST_GUARD_BYTES, Block, Placement, guard_bytes
+from kernelgate.runners._api.limits import round_up
 from kernelgate.runners._errors import DeviceLostError
 
 # Enough for a small block and its guards.
@@ -74,7 +75,7 @@ class _FencedAllocation:
         properties.location.id = device_index
         minimum = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
         page = int(call(driver.cuMemGetAllocationGranularity, properties, minimum))
-        self.capacity = -(-least // page) * page
+        self.capacity = round_up(least, page)
         memory = call(driver.cuMemCreate, self.capacity, properties, 0)
         reserved = int(call(driver.cuMemAddressReserve, self.capacity + 2 * page, 0, 0, 0))
         self.address = reserved + page

@@ -56,28 +56,28 @@ _MOST_GROUPS = 2**31 - 1
 
 
 def device_names(backend: str) -> list[str]:
-    return [_name(device) for device in _with_extra()]
+    return [_name(device) for device in _all_devices()]
 
 
 def is_gpu(index: int) -> bool:
-    device = _with_extra()[index]
+    device = _all_devices()[index]
     return device is not None and not device.type & cl.device_type.CPU
 
 
 def spare_devices() -> list[int]:
     """List the devices that may take a source which the usual one cannot build. Oclgrind is too slow for that."""
-    return [index for index, device in enumerate(_with_extra()) if not _is_oclgrind(device)]
+    return [index for index, device in enumerate(_all_devices()) if not _is_oclgrind(device)]
 
 
 def open_device(backend: str, index: int, deep: bool) -> Device:
     try:
-        return OpenClDevice(_with_extra()[index] or intel_cpu.device())
+        return OpenClDevice(_all_devices()[index] or intel_cpu.device())
     except cl.Error as error:
         raise UnavailableError(f"the device does not open: {error}") from None
 
 
-def _with_extra() -> list[Any]:
-    """List the devices. None stands for that of Intel's runtime from pip, which is not loaded yet."""
+def _all_devices() -> list[Any]:
+    """List the loader's devices, with None for that of Intel's runtime from pip if it is installed and not loaded."""
     if intel_cpu.library() is None:
         return devices()
     try:

@@ -15,7 +15,8 @@ from kernelgate.runners._errors import is_out_of_memory
 
 # What a comparison may take for its temporaries.
 _CHUNK_BYTES = 1 << 28
-_WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
+#: An integer type of each size in bytes.
+INTEGER_TYPES = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 
 
 @contextlib.contextmanager
@@ -103,8 +104,8 @@ class TensorRows(Rows):
                 tensor = tensor.index_select(axis, self._index(inner[axis]))
         return TensorRows(tensor.reshape(-1).view(torch.uint8).view(-1, self.row_bytes))
 
-    def crosswise(self, shape: tuple[int, ...], axis: int) -> "TensorRows":
-        elements = self._bytes.view(-1).view(_WORDS[self._bytes.numel() // math.prod(shape)]).view(shape)
+    def with_axis_first(self, shape: tuple[int, ...], axis: int) -> "TensorRows":
+        elements = self._bytes.view(-1).view(INTEGER_TYPES[self._bytes.numel() // math.prod(shape)]).view(shape)
         with allocating():
             return TensorRows(elements.movedim(axis, 0).contiguous().view(shape[axis], -1))
 
@@ -131,7 +132,7 @@ class TensorRows(Rows):
         """Return both matrices as the widest integers that their row size and offsets allow."""
         sizes = self.row_bytes | self._bytes.storage_offset() | other._bytes.storage_offset()
         # The lowest set bit is the largest power of two that divides all three.
-        word = _WORDS[min(8, sizes & -sizes)]
+        word = INTEGER_TYPES[min(8, sizes & -sizes)]
         return self._bytes.view(word), other._bytes.view(word)
 
 

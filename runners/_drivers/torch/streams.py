@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from kernelgate.runners._drivers.torch.memory import INTEGER_TYPES
 from kernelgate.runners._errors import KernelFaultError
 
 # About 50 ms: far longer than a launcher takes to put its work on some other stream.
@@ -84,9 +85,8 @@ def _remember(tensors: list[Any], tensor: Any) -> Any:
 
 def _zero_operands(arguments: Mapping[str, Any]) -> Callable[[], None]:
     """Zero every operand, and return the function that puts their values back."""
-    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
     operands = [
-        value.view(bits[value.element_size()])
+        value.view(INTEGER_TYPES[value.element_size()])
         for name, value in arguments.items()
         if isinstance(value, torch.Tensor) and name != "setup" and value.is_cuda
     ]

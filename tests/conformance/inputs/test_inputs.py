@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from kernelgate._gates import nonfinite
 from kernelgate._inputs import input_sets, pattern_sets, patterns, threads
-from kernelgate._inputs.nonfinite import plants
+from kernelgate._inputs.nonfinite import nonfinite_patterns
 from kernelgate._inputs.rows import ReductionRows
 from kernelgate._inputs.shapes import all_shapes
 from kernelgate._judge import compare
@@ -59,7 +59,7 @@ def test_other_dimensions_take_only_served_combinations(declare):
 )
 def test_every_pattern_gives_values_of_its_format_and_domain(format, length, domain):
     rows = ReductionRows(np.random.default_rng(0), 2, length, format, 32, domain)
-    for pattern in (*patterns.CORE, *patterns.SUMS, *patterns.hard(format), *plants(domain)):
+    for pattern in (*patterns.CORE, *patterns.SUMS, *patterns.hard(format), *nonfinite_patterns(domain)):
         values = rows.confined(pattern.draw(rows))
         assert values.shape == (2, length)
         assert np.array_equal(format.round(values), values, equal_nan=True)

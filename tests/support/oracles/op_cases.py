@@ -12,7 +12,7 @@ from kernelgate._cli.ops import FORMULAS
 from kernelgate._declare.kernel import Kernel
 from kernelgate._inputs import patterns
 from kernelgate._inputs.integers import draw_integers
-from kernelgate._inputs.nonfinite import plants
+from kernelgate._inputs.nonfinite import nonfinite_patterns
 from kernelgate._inputs.rows import ReductionRows
 from kernelgate.references._evaluate.evaluate import Evaluation, as_operand
 from kernelgate.references._intervals.error_bounds import STRICT
@@ -79,7 +79,12 @@ def draw(op, rng, longest, *, nonfinite):
         if not operand.format.is_float:
             values[name] = integers(op, operand, shape, rng)
             continue
-        listed = [*patterns.CORE, *patterns.SUMS, *patterns.hard(operand.format), *(plants(None) if nonfinite else ())]
+        listed = [
+            *patterns.CORE,
+            *patterns.SUMS,
+            *patterns.hard(operand.format),
+            *(nonfinite_patterns(None) if nonfinite else ()),
+        ]
         row = ReductionRows(rng, 1, extents[-1], operand.format, 4, None)
         rows = [listed[rng.integers(len(listed))].draw(row) for _ in range(np.prod(extents[:-1], dtype=int))]
         values[name] = row.confined(np.concatenate(rows)).reshape(extents)
