@@ -5,7 +5,7 @@ import sys
 from dataclasses import replace
 
 from kernelgate._declare.builtin_controls import runner_controls
-from kernelgate._declare.options import CheckFeature
+from kernelgate._declare.faults import CheckFeature
 from kernelgate._judge.request import Invocation, Request, Settings
 from kernelgate._run.outcomes import resolve_control, resolve_outcome
 from kernelgate._run.sanitizers import needs_sanitizer

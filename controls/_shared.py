@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import kernelgate as kg
-from kernelgate._declare.options import CheckFeature, InjectedFault, Need
+from kernelgate._declare.faults import CheckFeature, InjectedFault, Need
 from kernelgate.runners._api.device import Capability
 
 Needs = Iterable[Need]

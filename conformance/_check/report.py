@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from kernelgate._catalog import GATES
+from kernelgate._declare.faults import InjectedFault
 from kernelgate._declare.kernel import Kernel
-from kernelgate._declare.options import InjectedFault
 from kernelgate._gates.gate import Baseline
 from kernelgate._judge.request import Probe, Request
 from kernelgate._run.results import CheckResult, ControlResult

@@ -15,9 +15,10 @@ from kernelgate._declare.builds import (
     with_project_flags,
 )
 from kernelgate._declare.consistency import check_consistency
+from kernelgate._declare.faults import InjectedFault
 from kernelgate._declare.kernel import Kernel, NamedCall
 from kernelgate._declare.named_functions import share_names
-from kernelgate._declare.options import Dim, InjectedFault, Known, plain_name
+from kernelgate._declare.options import Dim, Known, plain_name
 from kernelgate._declare.site import Site
 from kernelgate._declare.todo import require_filled
 from kernelgate.references._errors import DeclarationError, require_known

@@ -11,8 +11,8 @@ from importlib import util
 from pathlib import Path
 
 from kernelgate._catalog import REGISTRY
+from kernelgate._declare.faults import InjectedFault
 from kernelgate._declare.kernel import Kernel
-from kernelgate._declare.options import InjectedFault
 from kernelgate.references._errors import DeclarationError
 from kernelgate.runners._api.runner import Runner
 from kernelgate.runners._registry import LIBRARY, installed

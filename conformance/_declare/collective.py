@@ -7,8 +7,9 @@ from typing import Any
 
 from kernelgate._declare import arguments
 from kernelgate._declare.consistency import check_consistency
+from kernelgate._declare.faults import InjectedFault
 from kernelgate._declare.kernel import Build, Kernel
-from kernelgate._declare.options import Dim, InjectedFault, Known, plain_name
+from kernelgate._declare.options import Dim, Known, plain_name
 from kernelgate._declare.site import Site
 from kernelgate.references._errors import DeclarationError, require_known
 from kernelgate.references._formula.op import Op

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from kernelgate._declare.arguments import EVERY_OPERAND
+from kernelgate._declare.faults import InjectedFault
 from kernelgate._declare.kernel import Kernel, NamedCall
-from kernelgate._declare.options import InjectedFault, Known
+from kernelgate._declare.options import Known
 from kernelgate._declare.packing import packed_inputs
 from kernelgate.references._define import LAUNCHER_NAMES
 from kernelgate.references._errors import DeclarationError, require_known

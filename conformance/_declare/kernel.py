@@ -11,7 +11,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from kernelgate._declare.options import Dim, InjectedFault, Known
+from kernelgate._declare.faults import InjectedFault
+from kernelgate._declare.options import Dim, Known
 from kernelgate.references._blocks.operands import BlockOperand
 from kernelgate.references._formats import Array
 from kernelgate.references._protocol import DeclaredReference, Shape

@@ -10,7 +10,8 @@ from typing import Any
 
 from kernelgate._catalog import CHIP_GATES
 from kernelgate._declare import arguments
-from kernelgate._declare.options import InjectedFault, Known, option_list, plain_name
+from kernelgate._declare.faults import InjectedFault
+from kernelgate._declare.options import Known, option_list, plain_name
 from kernelgate._declare.site import Site
 from kernelgate.references._errors import DeclarationError, require_known
 from kernelgate.runners._compilers.verifiers import GOOD, KINDS, Verifier

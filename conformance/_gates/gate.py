@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 from kernelgate._catalog import GateInfo
 from kernelgate._declare.builtin_controls import runner_controls
 from kernelgate._declare.declared import Declared
+from kernelgate._declare.faults import CheckFeature, InjectedFault
 from kernelgate._declare.kernel import Kernel
-from kernelgate._declare.options import CheckFeature, InjectedFault
 from kernelgate._judge.check import CheckContext, GateResult
 from kernelgate._judge.request import CheckReply, Request, Sibling, Targets
 from kernelgate._launch.harness import Harness

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from kernelgate._catalog import GATES
 from kernelgate._declare.collective import Collective
+from kernelgate._declare.faults import CheckFeature
 from kernelgate._declare.kernel import Kernel
-from kernelgate._declare.options import CheckFeature
 from kernelgate._gates import nonfinite
 from kernelgate._gates.gate import Gate
 from kernelgate._gates.limits import controls as limit_controls

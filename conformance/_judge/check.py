@@ -10,8 +10,9 @@ from typing import Any
 
 from kernelgate._catalog import LIMIT_REASONS
 from kernelgate._declare.builtin_controls import controls_in
+from kernelgate._declare.faults import Need
 from kernelgate._declare.kernel import Kernel
-from kernelgate._declare.options import Need, Refused
+from kernelgate._declare.options import Refused
 from kernelgate._inputs import pattern_sets
 from kernelgate._inputs.cases import Case
 from kernelgate._inputs.input_sets import InputSet, plan_specs

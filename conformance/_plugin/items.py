@@ -16,7 +16,7 @@ import pytest
 
 from kernelgate._catalog import GATES
 from kernelgate._declare.declared import Declared
-from kernelgate._declare.options import CheckFeature, InjectedFault
+from kernelgate._declare.faults import CheckFeature, InjectedFault
 from kernelgate._gates.gate import Baseline
 from kernelgate._gates.table import GATE_RECORDS
 from kernelgate._judge.request import CheckReply, Request, Settings

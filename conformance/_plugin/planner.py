@@ -5,8 +5,8 @@ from collections.abc import Generator, Iterable, Sequence
 import pytest
 
 from kernelgate._declare.declared import Declared
+from kernelgate._declare.faults import CheckFeature, Need
 from kernelgate._declare.kernel import Kernel
-from kernelgate._declare.options import CheckFeature, Need
 from kernelgate._plugin import options
 from kernelgate._plugin.executor import CheckExecutor
 from kernelgate._plugin.items import CheckItem, ControlItem, GateItem, KernelNode

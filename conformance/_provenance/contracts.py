@@ -12,8 +12,9 @@ from msgspec import UNSET
 
 from kernelgate import references
 from kernelgate._catalog import CHIP_GATES
+from kernelgate._declare.faults import InjectedFault
 from kernelgate._declare.kernel import Kernel
-from kernelgate._declare.options import InjectedFault, Known
+from kernelgate._declare.options import Known
 from kernelgate._declare.valid import ValidCode
 from kernelgate._project.compile_commands import flags_digest
 from kernelgate._provenance.records import Pin, PinnedContract

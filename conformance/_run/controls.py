@@ -19,8 +19,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from kernelgate._declare.declared import Declared
+from kernelgate._declare.faults import InjectedFault, Need
 from kernelgate._declare.kernel import Kernel
-from kernelgate._declare.options import InjectedFault, Need
 from kernelgate._gates.gate import Baseline
 from kernelgate._gates.table import GATE_RECORDS
 from kernelgate._judge.request import Request

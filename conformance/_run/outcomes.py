@@ -7,7 +7,8 @@ from msgspec import UNSET
 
 from kernelgate._catalog import GATES, LIMIT_REASONS
 from kernelgate._declare.declared import Declared
-from kernelgate._declare.options import InjectedFault, Known
+from kernelgate._declare.faults import InjectedFault
+from kernelgate._declare.options import Known
 from kernelgate._judge.check import Finding, GateResult
 from kernelgate._judge.request import CheckReply, Request
 from kernelgate._provenance.records import Pin

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from kernelgate._declare.declared import Declared
-from kernelgate._declare.options import InjectedFault
+from kernelgate._declare.faults import InjectedFault
 from kernelgate._judge.request import Request
 from kernelgate._provenance.records import PinnedContract, Tree
 from kernelgate._run.results import ItemResult

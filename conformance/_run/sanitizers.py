@@ -17,8 +17,8 @@ import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
+from kernelgate._declare.faults import CheckFeature, InjectedFault
 from kernelgate._declare.kernel import Kernel
-from kernelgate._declare.options import CheckFeature, InjectedFault
 from kernelgate._judge.check import Finding, GateResult
 from kernelgate._judge.request import CheckReply, Request
 from kernelgate._run.worker import Worker

@@ -7,7 +7,7 @@ from typing import Any
 
 import kernelgate as kg
 from kernelgate import references as ref
-from kernelgate._declare.options import CheckFeature, ChipFault, InjectedFault
+from kernelgate._declare.faults import CheckFeature, ChipFault, InjectedFault
 from kernelgate.controls._shared import needing, only
 
 #: A function's `[groups, threads, shared_bytes]`, or what launches it, given the function, the output and the device.

@@ -6,7 +6,7 @@ from typing import Any
 
 import kernelgate as kg
 from kernelgate import references as ref
-from kernelgate._declare.options import ChipFault, InjectedFault
+from kernelgate._declare.faults import ChipFault, InjectedFault
 from kernelgate.controls._shared import only
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import kernelgate as kg
 from kernelgate import references as ref
-from kernelgate._declare.options import CheckFeature, ChipFault
+from kernelgate._declare.faults import CheckFeature, ChipFault
 from kernelgate.controls._gates.baselines import SOURCES, fault
 from kernelgate.controls._shared import needing, only
 from kernelgate.runners._api.device import Capability

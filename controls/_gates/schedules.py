@@ -5,7 +5,7 @@ from typing import Any
 
 import kernelgate as kg
 from kernelgate import references as ref
-from kernelgate._declare.options import CheckFeature, Need
+from kernelgate._declare.faults import CheckFeature, Need
 from kernelgate.controls._shared import needing
 from kernelgate.runners._api.device import Capability
 

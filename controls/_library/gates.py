@@ -7,7 +7,7 @@ from typing import Any
 
 import kernelgate as kg
 from kernelgate import references as ref
-from kernelgate._declare.options import CheckFeature, ChipFault
+from kernelgate._declare.faults import CheckFeature, ChipFault
 from kernelgate.controls._library.build import library_for, library_here
 from kernelgate.controls._shared import (
     TO_READ_SHARED_POISON,

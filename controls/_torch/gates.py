@@ -12,7 +12,7 @@ from unittest import mock
 
 import kernelgate as kg
 from kernelgate import references as ref
-from kernelgate._declare.options import CheckFeature
+from kernelgate._declare.faults import CheckFeature
 from kernelgate.controls._library.build import library_here
 from kernelgate.controls._shared import (
     TO_READ_SHARED_POISON,

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from kernelgate._declare.builtin_controls import chip_controls, host_code_controls
+from kernelgate._declare.faults import CheckFeature, InjectedFault
 from kernelgate._declare.kernel import Kernel
-from kernelgate._declare.options import CheckFeature, InjectedFault
 from kernelgate._gates.gate import Attempt, Baseline, device_baselines
 from kernelgate._judge.request import Request, Targets
 from kernelgate.runners._api.runner import ChipTracing

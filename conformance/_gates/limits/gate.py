@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 from kernelgate._catalog import LIMIT_REASONS
 from kernelgate._declare.builtin_controls import PREBUILT_TARGETS, with_prebuilt_image
 from kernelgate._declare.declared import Declared
+from kernelgate._declare.faults import ChipFault
 from kernelgate._declare.kernel import Kernel
-from kernelgate._declare.options import ChipFault
 from kernelgate._declare.valid import ValidCode
 from kernelgate._gates.gate import Bench
 from kernelgate._gates.limits import device, metal, verifiers

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import asdict, replace
 
-from kernelgate._declare.options import ChipFault
+from kernelgate._declare.faults import ChipFault
 from kernelgate._judge.check import Finding, GateResult
 from kernelgate._launch.harness import Harness
 from kernelgate._launch.image_harness import ImageHarness

@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from kernelgate._declare.faults import ChipFault
 from kernelgate._declare.kernel import Kernel
-from kernelgate._declare.options import ChipFault
 from kernelgate._judge.check import Finding, GateResult
 from kernelgate._judge.request import CheckReply
 from kernelgate._launch.harness import Harness

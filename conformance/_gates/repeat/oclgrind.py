@@ -49,8 +49,9 @@ import math
 from collections import Counter
 from dataclasses import replace
 
+from kernelgate._declare.faults import CheckFeature
 from kernelgate._declare.kernel import Kernel
-from kernelgate._declare.options import CheckFeature, Refused
+from kernelgate._declare.options import Refused
 from kernelgate._gates.repeat import oclgrind_shapes
 from kernelgate._gates.repeat.race_check import RaceCheck
 from kernelgate._judge.check import CheckContext, Finding
