@@ -11,6 +11,7 @@ import secrets
 import shlex
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -80,8 +81,10 @@ def _verify(folder: Path) -> int:
         if base:
             flags.append(f"--policy-from={base}")
         flags += [f"--trusted={path}" for path in made if _is_trusted(path)]
-        status, answer = _kernelgate("verify", "--all", *flags, *receipts)
-        if status and (names := _weakenings(answer)):
+        with tempfile.NamedTemporaryFile("r") as weakenings:
+            status, answer = _kernelgate("verify", "--all", *flags, f"--weakenings-to={weakenings.name}", *receipts)
+            names = weakenings.read().split()
+        if names:
             accepted = {name: who for name, who in _accepted().items() if name in names}
             blocks += _acceptance(names, accepted)
             if accepted:
@@ -124,12 +127,6 @@ def _base() -> str:
         and head != (pull_request or {}).get("head", {}).get("sha")
     )
     return parents[0] if is_from_event and is_githubs_merge else given
-
-
-def _weakenings(answer: str) -> list[str]:
-    """Return the names that verify offers to a maintainer."""
-    offers = re.findall(r"^  undo that, .* --accept=(\S+)$", answer, re.MULTILINE)
-    return offers[-1].split(",") if offers else []
 
 
 def _accepted() -> dict[str, str]:

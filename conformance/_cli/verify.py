@@ -107,6 +107,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a receipt that this job made itself, and that needs no signature",
     )
     parser.add_argument("--all", action="store_true", help="show long lists in full")
+    # For the GitHub Action: a file to which the names of the unaccepted weakenings are written, one on each line.
+    parser.add_argument("--weakenings-to", type=Path, help=argparse.SUPPRESS)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -161,6 +163,8 @@ def _verify(arguments: argparse.Namespace, here: Path) -> int:
         weakenings.add(weakened_contracts(revision, moved, receipts))
         weakenings.is_complete = True
 
+    if arguments.weakenings_to and weakenings:
+        arguments.weakenings_to.write_text("\n".join(weakenings.unaccepted))
     report = VerifyReport(receipts, coverage, weakenings, in_full=arguments.all)
     unreadable = len(paths) - len(receipts)
     print_lines(report.lines(description, needs_signatures=bool(signers), unreadable=unreadable))

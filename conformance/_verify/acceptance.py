@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 
+from kernelgate._verify.policy_changes import NewWaiver
 from kernelgate._verify.problems import Problem, Question
 from kernelgate._verify.receipt import kernel_name
 from kernelgate.receipts._compare.changes import Change, Level
@@ -27,6 +28,8 @@ class Weakenings:
         self.revision = revision
         self._accepted = set(accepted)
         self.problems: list[Problem] = []
+        #: Those of the problems that are a new waiver.
+        self.new_waivers: list[Problem] = []
         self.notes: list[str] = []
         #: What does not block, and a reviewer should see.
         self.remarks: list[str] = []
@@ -46,3 +49,5 @@ class Weakenings:
             else:
                 self.unaccepted.append(name)
                 self.problems.append(Problem(Question.KEPT, name, f"{text} [{name}]"))
+                if isinstance(each.detail, NewWaiver):
+                    self.new_waivers.append(self.problems[-1])

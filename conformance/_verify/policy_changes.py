@@ -37,8 +37,12 @@ def relaxations(base: Policy | None, head: Policy | None) -> list[str]:
     ]
 
 
-def new_waiver(waiver: Waiver) -> str:
-    return f"new waiver for {waiver}: {waiver.reason}"
+class NewWaiver(str):
+    """The sentence for a new waiver. The report knows it by its type."""
+
+
+def new_waiver(waiver: Waiver) -> NewWaiver:
+    return NewWaiver(f"new waiver for {waiver}: {waiver.reason}")
 
 
 def _waivers(base: Policy, head: Policy) -> Iterator[str]:

@@ -15,7 +15,6 @@ from kernelgate.receipts._text import abridged, counted
 _MOST_LINES = 20
 _MOST_SUBJECTS = 200
 _MOST_NAMES = 12
-_NEW_WAIVER = "policy relaxed: new waiver"
 
 
 class VerifyReport:
@@ -65,9 +64,9 @@ class VerifyReport:
             return f"{counted(unreadable, 'receipt')} unreadable"
         first = min(self.problems, key=lambda problem: (list(Question).index(problem.question), problem.rank))
         has_failed = any(check.outcome == Outcome.FAIL for each in self._receipts for check in each.predicate.checks)
-        if first.question == Question.PASSED and not has_failed:
+        if first.question == Question.PASSED and not has_failed and self._weakenings:
             # A check that did not run blocks because its waiver does not count yet.
-            first = next((each for each in self.problems if each.before.startswith(_NEW_WAIVER)), first)
+            first = next(iter(self._weakenings.new_waivers), first)
         others = f" (1 of {len(self.problems)} problems)" if len(self.problems) > 1 else ""
         return f"{first.before}{abridged(first.names, _MOST_NAMES)}{first.after}{others}"
 
