@@ -134,7 +134,7 @@ class CheckContext:
         return self.is_control and bool(controls_in(self.kernel.file))
 
     def is_control_without(self, need: Need) -> bool:
-        """Tell whether this is a built-in control without a need, which is spared that part of a gate."""
+        """Tell whether this is a built-in control that does not need a feature, and so skips that part of a gate."""
         baselines = controls_in(self.kernel.file) if self.is_control else []
         faults = [fault for each in baselines if each.name == self.kernel.name for fault in each.controls]
         return bool(faults) and not any(need in fault.needs for fault in faults)

@@ -1,6 +1,6 @@
 """Tell beforehand that the host cannot hold a shape, since Linux would grant the memory and then kill the process."""
 
-from kernelgate.references._protocol import Reference, Shape
+from kernelgate.references._protocol import DeclaredReference, Shape
 from kernelgate.runners._platform import available_bytes
 
 # Any host has this much, so a smaller shape does not ask the system.
@@ -11,7 +11,7 @@ INDEX_BYTES = 16
 _ENTRY_BYTES = 24
 
 
-def require_room(op: Reference, shape: Shape, *, with_buffers: bool, only_if_small: bool) -> None:
+def require_room(op: DeclaredReference, shape: Shape, *, with_buffers: bool, only_if_small: bool) -> None:
     """Raise `MemoryError` if the least that a launch takes of the host's memory is not there."""
     needed = INDEX_BYTES * sum(shape[dim] for dim in op.batch_dims)
     repeating = (*op.batch_dims, *op.table_dims, *op.grouped_dims, *op.grouped_dims.values())

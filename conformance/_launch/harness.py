@@ -118,7 +118,7 @@ class Harness(ABC):
         #: Each kernel that has been traced or launched, as `available_kernels` lists it.
         self.launched: KernelNames = set()
         #: Whether its code has left something in this process that could fail another kernel's check.
-        self.has_spoilt_process = False
+        self.has_tainted_process = False
         #: Whether it may try a launch that a right kernel need not survive. See `Heartbeat.trying`.
         self.allows_trials = False
         #: Whether `StaleProcessError` gets it a new process.
@@ -290,6 +290,11 @@ class Harness(ABC):
         settings = self._settings
         with self._heartbeat.working("in setup"), self._own_state(), user_code():
             return NamedCall(self.kernel.setup, self.kernel.op)(settings)
+
+    def _forget_setup(self) -> None:
+        """Have `_prepare` and `setup` run again, as they must for a library that has been built again."""
+        for name in ("_settings", "_setup"):
+            vars(self).pop(name, None)
 
     def _own_state(self) -> contextlib.AbstractContextManager[None]:
         """Keep what this kernel's code does to the process from reaching other kernels."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from kernelgate.receipts._progress import Status
+from kernelgate.runners._errors import KernelFaultError, UnavailableError
 
 HEARTBEAT_BYTES = 16384
 # The activity comes first, and the stages from here on.
@@ -96,9 +97,10 @@ class Heartbeat:
         """Start the current step's time again, since it has made progress."""
         self._publish(self._current)
 
-    def blame(self, reason: str, cause: str) -> None:
+    def blame(self, error: KernelFaultError | UnavailableError) -> None:
         """Name the fault to report if the worker dies in this step, as it does when host code exits on an error."""
-        self._publish(self._current._replace(reason_for_death=reason, cause=cause[:_MOST_CAUSE_CHARACTERS]))
+        reason = error.reason if isinstance(error, KernelFaultError) else NOT_RUN
+        self._publish(self._current._replace(reason_for_death=reason, cause=str(error)[:_MOST_CAUSE_CHARACTERS]))
 
     def read(self) -> Activity:
         return Activity(*self._read(0))

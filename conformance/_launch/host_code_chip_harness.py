@@ -13,8 +13,8 @@ from kernelgate._declare.kernel import Kernel
 from kernelgate._declare.options import Refused
 from kernelgate._launch.chip_harness import ChipHarness, SharedByChips
 from kernelgate._launch.harness import KernelNames
-from kernelgate._launch.heartbeat import NOT_RUN, Heartbeat
-from kernelgate._launch.host_code_harness import HostBuild, forget_setup
+from kernelgate._launch.heartbeat import Heartbeat
+from kernelgate._launch.host_code_harness import HostBuild
 from kernelgate.references._protocol import Shape
 from kernelgate.runners._api.device import Address, Geometry, Traced
 from kernelgate.runners._chips.table import CudaChip
@@ -197,14 +197,12 @@ class HostCodeChipHarness(ChipHarness):
         return function.usages[0]
 
     def _blame(self, error: KernelFaultError | UnavailableError) -> None:
-        if isinstance(error, KernelFaultError):
-            self._heartbeat.blame(error.reason, str(error))
-        else:
-            self._heartbeat.blame(NOT_RUN, f"{self._chip.name}: {error}")
+        is_fault = isinstance(error, KernelFaultError)
+        self._heartbeat.blame(error if is_fault else UnavailableError(f"{self._chip.name}: {error}"))
 
     def _start_again(self) -> None:
         self._library = None
         self.setup_launches.clear()
         self._names.clear()
         self._functions.clear()
-        forget_setup(self)
+        self._forget_setup()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from kernelgate._declare.kernel import Kernel
-from kernelgate._launch.harness import Conditions, Harness, KernelNames, LaunchResult, by_output
+from kernelgate._launch.harness import Conditions, KernelNames, LaunchResult, by_output
 from kernelgate._launch.heartbeat import Heartbeat
 from kernelgate._launch.image_harness import source_digests
 from kernelgate._launch.library_harness import LibraryHarness
@@ -222,13 +222,13 @@ class HostCodeHarness(LibraryHarness):
             yield
 
     def _on_call(self, call: str, name: str, values: Any) -> int:
-        self._blame(KernelFaultError("compile-error", why_missing(name, self._build.sources)))
+        self._heartbeat.blame(KernelFaultError("compile-error", why_missing(name, self._build.sources)))
         return hook.NOT_SUPPORTED
 
     def _start_again(self) -> None:
         self._library = None
         self._tried_flush.clear()
-        forget_setup(self)
+        self._forget_setup()
 
 
 def _import_pytorch() -> None:
@@ -236,9 +236,3 @@ def _import_pytorch() -> None:
         import kernelgate.runners._drivers.torch.extension  # noqa: F401
     except (ImportError, OSError) as error:
         raise UnavailableError(f"PyTorch does not load: {error}") from None
-
-
-def forget_setup(harness: Harness) -> None:
-    """Have a harness get ready and run `setup` anew, since a new library has none of the old one's state."""
-    for name in ("_settings", "_setup"):
-        vars(harness).pop(name, None)

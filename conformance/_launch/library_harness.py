@@ -1,7 +1,6 @@
 """The harness for `library=`, whose launcher calls the host functions of a built library."""
 
 import contextlib
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +10,7 @@ from kernelgate._declare.kernel import Kernel, NamedCall
 from kernelgate._declare.options import Refused
 from kernelgate._launch.buffers import FLUSH
 from kernelgate._launch.harness import Conditions, Harness, KernelNames, LaunchResult, user_code
-from kernelgate._launch.heartbeat import NOT_RUN, Heartbeat
+from kernelgate._launch.heartbeat import Heartbeat
 from kernelgate._launch.outputs import Stored
 from kernelgate.receipts._format.math_flags import fast_math_flags
 from kernelgate.references._protocol import Shape
@@ -19,7 +18,7 @@ from kernelgate.runners._api.device import Placement, Pointer, Traced
 from kernelgate.runners._api.host_code import HostActivity, HostLaunch, LibraryDevice
 from kernelgate.runners._api.limits import limit_faults
 from kernelgate.runners._api.scheduler import Original
-from kernelgate.runners._errors import DeviceLostError, KernelFaultError, StaleProcessError, UnavailableError
+from kernelgate.runners._errors import DeviceLostError, KernelFaultError, StaleProcessError
 from kernelgate.runners._images.reading import ptx_modules
 from kernelgate.runners._images.symbols import name_of
 from kernelgate.runners._libraries import gpu_code
@@ -69,7 +68,10 @@ class LibraryHarness(Harness):
         if self._library is None:
             file = self._file()
             self.device.require_support(file)
-            with self._heartbeat.working(f"loading {self._path.name}"), self.device.watching(self._blame) as activity:
+            with (
+                self._heartbeat.working(f"loading {self._path.name}"),
+                self.device.watching(self._heartbeat.blame) as activity,
+            ):
                 self._library = self._load(file)
             self._library.has_asked_about_device |= activity.asked_about_device
         return self._library
@@ -92,9 +94,7 @@ class LibraryHarness(Harness):
         To end at an unmapped page, such an operand must start unaligned, which a right kernel need not survive.
         So first try that alone, between guard zones.
         """
-        sizes = [
-            math.prod(each.extents(shape)) * each.format.dtype.itemsize for each in self.kernel.op.operands.values()
-        ]
+        sizes = [each.nbytes(shape) for each in self.kernel.op.operands.values()]
         is_flush_anyway = not self.kernel.packs and all(size % _CPU_ALIGNMENT == 0 for size in sizes)
         if is_flush_anyway or (key := self.kernel.describe(shape)) in self._tried_flush:
             return
@@ -231,12 +231,12 @@ class LibraryHarness(Harness):
         library, failure = self.library, None
         swaps = self.scheduling.swaps if self.scheduling else {}
         try:
-            with self.device.watching(self._blame, swaps) as self._latest, library.float_modes.applied():
+            with self.device.watching(self._heartbeat.blame, swaps) as self._latest, library.float_modes.applied():
                 yield
         except (Refused, KernelFaultError) as error:
             failure = error
         library.has_asked_about_device |= self._latest.asked_about_device
-        self.has_spoilt_process |= self._latest.left_error
+        self.has_tainted_process |= self._latest.left_error
         self.has_made_tensor_maps |= self._latest.made_tensor_map
         self.launched |= {(self._path, name_of(launch.traced.name)) for launch in self._latest.launches}
         self._tell_scheduling()
@@ -272,6 +272,3 @@ class LibraryHarness(Harness):
 
     def _ptx_with_lines(self) -> Sequence[str]:
         return self._ptx()
-
-    def _blame(self, fault: KernelFaultError | UnavailableError) -> None:
-        self._heartbeat.blame(fault.reason if isinstance(fault, KernelFaultError) else NOT_RUN, str(fault))

@@ -1,4 +1,4 @@
-"""Let the schedules hear of what a PyTorch launcher starts from C++ or in a graph, and swap those kernels."""
+"""Find the kernels that a PyTorch launcher starts from C++ or in a graph, and swap in their second builds."""
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator
@@ -15,20 +15,20 @@ from kernelgate.runners._images.symbols import name_of
 
 
 class NativeWatch:
-    """Watches the first call at each shape, and all once it has heard of such a kernel, since that slows launches."""
+    """Watching slows launches, so it watches only each shape's first call until it has seen such a kernel."""
 
     def __init__(self, device: TorchDevice, scheduling: Scheduling | None, *, is_in_worker: bool) -> None:
         self._device, self._scheduling, self._is_in_worker = device, scheduling, is_in_worker
-        #: Whether an earlier check has called the launcher, which may then have captured a graph unheard.
+        #: Whether an earlier check has called the launcher, which may then have captured a graph unseen.
         self._has_run_before = False
         self._launches = NativeLaunches()
         #: The handles that Triton's own launches have told the schedules of, and those of their second builds.
         self._in_triton: set[int] = set()
         self._shapes: set[Hashable] = set()
-        self._has_heard = False
+        self._has_seen_kernel = False
         #: Where the names of a call's kernels go, if they are asked for.
         self._names: list[str] | None = None
-        #: What has been watching in this check, and whether it is now.
+        #: The device that has watched launches in this check, and whether it is watching now.
         self._watcher: LibraryDevice | None = None
         self._is_watching = False
 
@@ -50,7 +50,9 @@ class NativeWatch:
     def watching(self, shape: Hashable) -> Iterator[None]:
         """Surround a call of the launcher."""
         scheduling, activity = self._scheduling, None
-        is_wanted = scheduling is not None and scheduling.is_wanted and (self._has_heard or shape not in self._shapes)
+        is_wanted = (
+            scheduling is not None and scheduling.is_wanted and (self._has_seen_kernel or shape not in self._shapes)
+        )
         with contextlib.ExitStack() as stack:
             if scheduling is not None and (is_wanted or self._names is not None):
                 activity = self._start(scheduling, stack, is_wanted=is_wanted)
@@ -98,8 +100,8 @@ class NativeWatch:
         for launch in (*direct, *activity.replayed):
             if original := self._launches.original_of(launch):
                 # Only a kernel with a second build can be overtaken.
-                geometry, self._has_heard = launch.traced.geometry, True
+                geometry, self._has_seen_kernel = launch.traced.geometry, True
                 scheduling.see(original, replace(geometry, is_dependent=geometry.is_dependent and bool(previous)))
             previous = original
-        # A graph that is known must not change unheard.
-        self._has_heard |= activity.replayed_graph
+        # A graph that is known must not change unseen.
+        self._has_seen_kernel |= activity.replayed_graph

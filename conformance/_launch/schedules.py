@@ -35,7 +35,7 @@ class _Seen:
 
 
 class Scheduling:
-    """Hears of a launcher's launches, and swaps their kernels for second builds in the calls that have a schedule.
+    """Records a launcher's launches, and swaps their kernels for second builds in the calls that have a schedule.
 
     A second build is made between calls, for the launches of the call before. No receipt pins it: it only ever shows a
     fault in the code that a receipt does pin.
@@ -58,15 +58,15 @@ class Scheduling:
         self._launched: dict[Original, None] = {}
         #: Those that have whole PTX, and whose second build failed all the same.
         self._broken: set[Original] = set()
-        #: Whether a check is choosing schedules, so that it must hear of every launch.
+        #: Whether a check is choosing schedules, so that it must be told of every launch.
         self.is_wanted = False
-        #: Why it has not heard of some, by what they are.
-        self._unheard: dict[str, str] = {}
+        #: Why some launches were not seen, by a description of them.
+        self._unseen: dict[str, str] = {}
 
     def start_check(self) -> None:
         """Forget what ran in earlier checks, and keep what is built."""
         self.late, self._checked, self._unchecked, self._launched = set(), set(), {}, {}
-        self.is_wanted, self._unheard = True, {}
+        self.is_wanted, self._unseen = True, {}
 
     @property
     def swaps(self) -> dict[int, int]:
@@ -91,19 +91,19 @@ class Scheduling:
             if each not in self._checked:
                 cause = self._failures.get(each, "the launcher does not launch it in two calls in a row")
                 by_cause.setdefault(cause, {})[each.name] = None
-        for what, why in self._unheard.items():
+        for what, why in self._unseen.items():
             by_cause.setdefault(why, {})[what] = None
         return [f"{abridged(names, _MOST_NAMES)} in one schedule only, since {why}" for why, names in by_cause.items()]
 
     def miss(self, what: str, why: str) -> None:
-        """Hear that some launches cannot be heard of."""
-        self._unheard[what] = why
+        """Record that some launches cannot be seen."""
+        self._unseen[what] = why
 
     def miss_graph(self) -> None:
         self.miss("a CUDA graph", "its capture was not seen, or it was changed in place or cannot be copied")
 
     def see(self, original: Original, geometry: Geometry) -> SecondBuild | None:
-        """Hear of a launch, and return the second build that is to run in its place, if any."""
+        """Record a launch, and return the second build that is to run in its place, if any."""
         threads, groups = math.prod(geometry.threads), math.prod(geometry.groups)
         self._latest[_Seen(original, threads > _WARP, threads > 1, groups > 1, geometry.is_dependent)] = None
         self._launched[original] = None
@@ -125,7 +125,7 @@ class Scheduling:
         return [build for original in originals if (build := self._build(original))]
 
     def unoptimised_kernels(self) -> list[SecondBuild]:
-        """Return the unoptimised builds of those that have private arrays, where one can be had."""
+        """Return an unoptimised build of each of the latest call's kernels that has private arrays, if it builds."""
         originals = (
             replace(first, ptx=first.unoptimised_ptx, ptx_with_lines=None, written=Written.UNOPTIMISED)
             for first in (each.original for each in self.kernels())

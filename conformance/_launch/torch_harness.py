@@ -1,7 +1,6 @@
 """The harness for `framework="torch"`, whose launcher gets tensors and may return its outputs."""
 
 import contextlib
-import math
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import cached_property
@@ -103,7 +102,7 @@ class TorchHarness(Harness):
         self._compilations.release()
         self._switches.release()
         self._changed_here.update(self._switches.changed())
-        self.has_spoilt_process |= self._switches.cannot_be_undone
+        self.has_tainted_process |= self._switches.cannot_be_undone
 
     def files(self) -> dict[str, str]:
         return {str(path): sha256_of(path.read_bytes()) for path in self.kernel.covers if path.is_file()}
@@ -149,7 +148,7 @@ class TorchHarness(Harness):
 
     def _call(self, arguments: Mapping[str, Any], shape: Shape, conditions: Conditions) -> dict[str, Stored]:
         outputs, wanted = self.kernel.op.outputs, self.returned_outputs
-        sizes = [math.prod(outputs[name].extents(shape)) * outputs[name].format.dtype.itemsize for name in wanted]
+        sizes = [outputs[name].nbytes(shape) for name in wanted]
         self.device.poison_free_memory(sizes, conditions.poison.word)
         where = tuple(sorted(shape.items()))
         scope = where if shape in self.kernel.served and not conditions.is_generalised else _EDGE_SHAPES
@@ -164,7 +163,7 @@ class TorchHarness(Harness):
             ):
                 returned = self.device.call(lambda: self._launch(arguments, conditions))
         finally:
-            self._require_unspoilt_process()
+            self._require_clean_process()
         named = by_output(returned, wanted)
         stored = {name: self._returned(name, named[name], shape) for name in wanted}
         if conditions.holds_returned:
@@ -193,7 +192,7 @@ class TorchHarness(Harness):
             self._untimed.enter_context(self._heartbeat.working("in torch.compile"))
         self._heartbeat.beat()
 
-    def _require_unspoilt_process(self) -> None:
+    def _require_clean_process(self) -> None:
         """Ask for a new process if an earlier kernel changed a switch that this one has not.
 
         Code that runs once, such as an import that both share, would have changed it for this one too.

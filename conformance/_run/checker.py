@@ -55,7 +55,6 @@ class Checker:
         keep_freed_memory()
         self._settings = settings
         self._is_worker = is_worker
-        #: The tools that have watched launches in this process. CUPTI takes only one subscriber.
         self.heartbeat = heartbeat
         self._devices: dict[tuple[str, str], Device] = {}
         self._spares: dict[tuple[str, str, int], Device] = {}
@@ -272,7 +271,7 @@ def _reply(
     result: GateResult, harnesses: Sequence[Harness], *, must_restart: bool, with_facts: bool = True
 ) -> CheckReply:
     """Free the harnesses' buffers, and record the code that they ran. The first is the kernel's own."""
-    reply = CheckReply(result, must_restart=must_restart or any(each.has_spoilt_process for each in harnesses))
+    reply = CheckReply(result, must_restart=must_restart or any(each.has_tainted_process for each in harnesses))
     for harness in reversed(harnesses):
         harness.release()
         reply.add_code_of(harness)

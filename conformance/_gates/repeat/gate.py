@@ -84,7 +84,7 @@ def run(context: CheckContext) -> GateResult:
 
     invariance = check_batch_invariance(context) if kernel.batch_invariant and not context.finished else ""
     streams = check_streams(context) if _tries_streams(context) else ""
-    unchecked = race_check.without_any(context.harness.device.info.backend)
+    unchecked = race_check.unavailable_on(context.harness.device.info.backend)
     races = unchecked or (repeats.schedules.result() if repeats.schedules else oclgrind.check(context))
     beside = "unmapped pages" if context.harness.device.info.has_unmapped_pages else "guard zones"
     # A kernel that never ran may not even build.

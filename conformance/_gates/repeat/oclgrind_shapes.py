@@ -39,7 +39,7 @@ class Runs(Protocol):
 
 
 def run_all(kernel: Kernel, runs: Runs) -> None:
-    """Check the most telling shapes first, until the budget is spent."""
+    """Check the shapes that are likeliest to show a race first, until the budget is spent."""
     search = _Search(kernel, runs)
     fixed = [dim for dim in kernel.op.dims if dim not in kernel.varied]
     by_work = sorted(kernel.served, key=kernel.op.work)
@@ -102,7 +102,7 @@ class _Search:
         """Run ever larger sizes of one dimension, each the largest that the one before shows to be affordable."""
         kernel, shape = self._kernel, start
         while taken := self._instructions.get(kernel.describe(shape)):
-            # The first shape may be dear already. With no tile declared, a loop may still not have repeated.
+            # The first shape may be costly already. With no tile declared, a loop may still not have repeated.
             least_factor = 4 if shape is start and not kernel.varied[dim].tile else 0
             most_work = self._work(shape, is_modest=shape is start) * max(_MOST_FOR_A_SHAPE / taken, least_factor)
             larger = self._larger(shape, dim, most_work)
@@ -141,5 +141,4 @@ class _Search:
         return self._nbytes(shape) <= _SMALL_BYTES
 
     def _nbytes(self, shape: Shape) -> int:
-        operands = (*self._kernel.op.inputs.values(), *self._kernel.op.outputs.values())
-        return sum(math.prod(each.extents(shape)) * each.format.dtype.itemsize for each in operands)
+        return sum(each.nbytes(shape) for each in self._kernel.op.operands.values())

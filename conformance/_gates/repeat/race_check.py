@@ -22,8 +22,8 @@ class RaceCheck:
         return {key: str(value) for key, value in (("race_check", self.state), ("race_gap", self.gap)) if value}
 
 
-def without_any(backend: str) -> RaceCheck | None:
-    """Return the result on a GPU for which there is neither check."""
+def unavailable_on(backend: str) -> RaceCheck | None:
+    """Return the result for a backend that has neither check, or None if it has one."""
     if backend not in ("hip", "metal", "xpu"):
         return None
     return RaceCheck(

@@ -93,7 +93,8 @@ def may_work_asynchronously(kernel: Kernel, backend: str) -> bool:
         return False
     try:
         if any(
-            not each.is_text or each.hides_headers or _names_such(each, each.data) for each in kernel.sources(backend)
+            not each.is_text or each.hides_headers or _mentions_asynchronous_work(each, each.data)
+            for each in kernel.sources(backend)
         ):
             return True
         return b"dependent" in kernel.file.read_bytes()
@@ -113,7 +114,7 @@ def has_control_library(kernel: Kernel, backend: str) -> bool:
 
 
 @functools.lru_cache(maxsize=16)
-def _names_such(source: Source, data: bytes) -> bool:
+def _mentions_asynchronous_work(source: Source, data: bytes) -> bool:
     return bool(_ASYNCHRONOUS.search(source.code))
 
 
