@@ -10,6 +10,7 @@ from typing import Protocol
 from kernelgate._declare.kernel import Kernel
 from kernelgate._declare.options import Dim
 from kernelgate._inputs.shapes import all_shapes, allowed_size, power_of_two_shapes, power_of_two_sizes, size_sweep
+from kernelgate._judge.host_memory import operand_bytes
 from kernelgate._judge.schedule import launch_cost
 from kernelgate.references._protocol import Shape
 from kernelgate.runners._api.device import Traced
@@ -120,7 +121,9 @@ class _Search:
         least_work = self._work(shape) * _LOOPING_GROWTH if dim in kernel.op.batch_dims else 0
         # The longest of the small ones, or else the first that is worth its large buffers.
         small = [each for each in reversed(shapes) if self._is_small(each)]
-        large = [each for each in shapes if not self._is_small(each) and self._nbytes(each) <= MOST_BYTES]
+        large = [
+            each for each in shapes if not self._is_small(each) and operand_bytes(self._kernel.op, each) <= MOST_BYTES
+        ]
         pool = small + large if least_work and self._is_small(shape) else small
         return next((each for each in pool if least_work < self._work(each) <= most_work), None)
 
@@ -138,7 +141,4 @@ class _Search:
         return launch_cost(self._kernel, padded) * max(shares, default=0)
 
     def _is_small(self, shape: Shape) -> bool:
-        return self._nbytes(shape) <= _SMALL_BYTES
-
-    def _nbytes(self, shape: Shape) -> int:
-        return sum(each.nbytes(shape) for each in self._kernel.op.operands.values())
+        return operand_bytes(self._kernel.op, shape) <= _SMALL_BYTES

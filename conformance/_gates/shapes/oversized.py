@@ -11,7 +11,7 @@ from kernelgate._declare.kernel import Kernel
 from kernelgate._declare.options import Refused
 from kernelgate._gates.sweep import Sweep
 from kernelgate._judge.check import GateResult
-from kernelgate._judge.host_memory import INDEX_BYTES
+from kernelgate._judge.host_memory import INDEX_BYTES, operand_bytes
 from kernelgate._judge.schedule import launch_cost
 from kernelgate._launch.edge_shapes import OVERSIZED, OVERSIZED_ADVICE
 from kernelgate._launch.harness import Conditions
@@ -123,7 +123,7 @@ class OversizedCheck:
 
 def _declared_limits(kernel: Kernel) -> Iterator[_Limit]:
     """Yield the limits that follow from the operands' sizes alone, cheapest first."""
-    operands = kernel.op.operands.values()
+    operands = (*kernel.op.inputs.values(), *kernel.op.outputs.values())
     for dim in kernel.op.batch_dims:
         yield _Limit(f"65,535 along {dim}", _MOST_GROUPS, itemgetter(dim))
     yield _Limit("2^31 bytes", _INT_RANGE, lambda shape: max(each.nbytes(shape) for each in operands))
@@ -160,6 +160,6 @@ def _grown(kernel: Kernel, limit: _Limit, base: Shape, dim: str) -> Shape | None
 
 
 def _fits(kernel: Kernel, shape: Shape) -> bool:
-    nbytes = _COPIES_IN_MEMORY * sum(each.nbytes(shape) for each in kernel.op.operands.values())
+    nbytes = _COPIES_IN_MEMORY * operand_bytes(kernel.op, shape)
     nbytes += INDEX_BYTES * sum(shape[dim] for dim in kernel.op.batch_dims)
     return launch_cost(kernel, shape) <= _MOST_COST and nbytes <= available_bytes()
