@@ -108,6 +108,10 @@ class CheckExecutor:
         self._close_early_workers()
         return extras
 
+    def do_without_extras(self) -> None:
+        self.most_extras = 0
+        self._close_early_workers()
+
     def warm_up(self, kernel: Declared, request: Request) -> bool:
         """Have an extra worker start and open a check's device. Return whether it could."""
         assert isinstance(kernel, Kernel) and isinstance(self._checks, Worker)

@@ -19,6 +19,7 @@ is taken.
 """
 
 import itertools
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
@@ -172,6 +173,17 @@ def consecutive_from(item: pytest.Item) -> list[_Item]:
     """List the checks and controls from an item on, up to the first test of another kind."""
     rest: Iterator[Any] = itertools.dropwhile(lambda each: each is not item, item.session.items)
     return list(itertools.takewhile(lambda each: isinstance(each, GateItem), rest))
+
+
+def is_timed(item: pytest.Item) -> bool:
+    """Tell whether pytest-timeout limits a test, and so would count the time that it waits for the others."""
+    config = item.config
+    return config.pluginmanager.has_plugin("timeout") and bool(
+        item.get_closest_marker("timeout")
+        or config.getoption("timeout")
+        or os.environ.get("PYTEST_TIMEOUT")
+        or config.getini("timeout")
+    )
 
 
 def _is_sure_to_run(item: _Item, executor: CheckExecutor) -> bool:

@@ -10,7 +10,7 @@ from kernelgate._declare.kernel import Kernel
 from kernelgate._plugin import options
 from kernelgate._plugin.executor import CheckExecutor
 from kernelgate._plugin.items import CheckItem, ControlItem, GateItem, KernelNode
-from kernelgate._plugin.lookahead import Lookahead, consecutive_from
+from kernelgate._plugin.lookahead import Lookahead, consecutive_from, is_timed
 from kernelgate._plugin.plan_builder import PlanBuilder
 from kernelgate._plugin.selection import affected_by, checks_among, describe_shard, keep_only, shard_of
 from kernelgate._plugin.state import NO_WORKER, RESULT_ATTRIBUTE, STATE
@@ -92,6 +92,8 @@ class Planner:
         except DeclarationError as error:
             raise pytest.UsageError(for_log(printable(str(error)))) from None
         session.items[:0] = controls
+        if not self._config.getoption("kg_workers") and any(map(is_timed, runnable)):
+            executor.do_without_extras()
         # After an error in the collection, pytest runs no test.
         if not options.runs_nothing(self._config.option) and not session.testsfailed:
             if any(control.kills_worker for control in controls):

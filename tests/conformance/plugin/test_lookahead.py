@@ -125,3 +125,14 @@ def test_stopping_early_ends_a_check_that_had_begun(project):
     text = 'declare("wrong", plain, first=1, setup=lambda: None)\ndeclare("endless", lambda: time.sleep(900))'
     ran = run(project, text, "-x", "--kg-no-advice", "--kg-timeout=900")
     assert (ran.status, list(ran.outcomes.values())) == (1, ["fail", "not run"])
+
+
+@pytest.mark.parametrize(
+    ("has_plugin", "setting", "mark", "is_timed"),
+    [(True, "", None, False), (True, "300", None, True), (True, "", "timeout", True), (False, "300", None, False)],
+)
+def test_a_time_limit_on_each_test_is_noticed(monkeypatch, has_plugin, setting, mark, is_timed):
+    monkeypatch.delenv("PYTEST_TIMEOUT", raising=False)
+    config = Mock(getini=lambda name: setting, getoption=lambda name: None)
+    config.pluginmanager.has_plugin.return_value = has_plugin
+    assert lookahead.is_timed(Mock(config=config, get_closest_marker=lambda name: mark)) == is_timed
