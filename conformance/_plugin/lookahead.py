@@ -30,6 +30,7 @@ import pytest
 
 from kernelgate._declare.kernel import Kernel
 from kernelgate._gates.shapes.oversized import takes_gigabytes
+from kernelgate._judge.schedule import launch_cost
 from kernelgate._plugin.executor import CheckExecutor
 from kernelgate._plugin.items import CheckItem, ControlItem, GateItem
 from kernelgate._run.results import Result
@@ -38,7 +39,8 @@ from kernelgate.receipts._progress import Status
 
 # The drivers of the other backends have not been seen to share a device.
 _SHARED_BACKENDS = ("cuda", "opencl", "cpu")
-_MOST_MOVED_ELEMENTS = 1 << 28
+# A larger launch could take the others' memory, or on a busy CPU come near its time limit.
+_MOST_MOVED_COST = 1 << 28
 _DECIDING_MARKS = ("skip", "skipif", "xfail")
 _TEST_HOOKS = ("pytest_runtest_protocol", "pytest_runtest_setup", "pytest_runtest_call")
 
@@ -228,5 +230,5 @@ def _can_move(item: _Item) -> bool:
 
 
 def _is_self_contained(kernel: Kernel) -> bool:
-    is_small = max(map(kernel.op.elements, kernel.served)) <= _MOST_MOVED_ELEMENTS
+    is_small = all(launch_cost(kernel, shape) <= _MOST_MOVED_COST for shape in kernel.served)
     return kernel.has_source and not kernel.calls_host_code and kernel.setup is None and is_small

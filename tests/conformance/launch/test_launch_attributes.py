@@ -252,14 +252,14 @@ def test_nothing_of_ours_comes_before_a_dependent_launch(project):
         "early late+",
         "hold poison early late+",
         "early poison late",
-        "set wait early! poison late!",
-        "overtake:early wait hold poison early! late+!",
+        "set early! poison late!",
+        "overtake:early hold poison early! late+!",
     ]
 
 
 def test_scratch_is_allocated_before_the_predecessor_once_its_size_is_known(project):
     launch = "image.early[1, 1](); image.late[1, 1](scratch(4), dependent=True)"
-    assert streams(project, launch, *[Conditions()] * 3)[1][-1] == "wait hold poison early late+"
+    assert streams(project, launch, *[Conditions()] * 3)[1][-1] == "hold poison early late+"
 
 
 def test_a_first_launch_does_not_overlap_with_our_own_kernels(project):
