@@ -65,7 +65,7 @@ import pytest
 from kernelgate._catalog import GATES, REGISTRY
 from kernelgate._plugin import options
 from kernelgate._plugin.calls import watcher
-from kernelgate._plugin.collected import STARTED, is_contract_file, mentions_kernelgate, reads_of
+from kernelgate._plugin.collected import STARTED, is_contract_file, mentions_kernelgate, reads_of, uses_kernelgate
 from kernelgate._plugin.recorder import Recorder
 from kernelgate._plugin.state import STATE, RunState
 
@@ -137,7 +137,7 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Mod
     if not is_contract_file(file_path) or parent.session.isinitpath(file_path):
         return None
     patterns = parent.config.getini("python_files")
-    if any(file_path.match(pattern) for pattern in patterns) or not mentions_kernelgate(file_path):
+    if any(file_path.match(pattern) for pattern in patterns) or not uses_kernelgate(file_path, parent.config):
         return None
     return pytest.Module.from_parent(parent, path=file_path)
 

@@ -53,6 +53,16 @@ def mentions_kernelgate(path: Path) -> bool:
         return False
 
 
+def uses_kernelgate(path: Path, config: pytest.Config) -> bool:
+    """Tell whether a file, or a module of the project that it imports, mentions kernelgate. Nothing is run."""
+    if mentions_kernelgate(path):
+        return True
+    from kernelgate._project.git import top_of
+    from kernelgate._provenance.imports import Imports
+
+    return any(map(mentions_kernelgate, Imports(top_of(config.rootpath.resolve()), {}).transitive([path.resolve()])))
+
+
 def is_contract_file(path: Path) -> bool:
     """Tell whether a file has the name by which we find declarations that pytest would not."""
     return fnmatch.fnmatch(path.name, "contract_*.py")

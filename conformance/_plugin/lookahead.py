@@ -1,8 +1,9 @@
 """Run the checks and controls that pytest will come to next, in several workers at once.
 
 Pytest still reports them one by one, in its own order. The first worker takes whatever it would take alone. Extra
-workers take the built-in controls, and the checks of kernels that are safe to run side by side: small sources with no
-`setup=` and no host code, whose memory and launches are all kernelgate's own.
+workers take the built-in controls, and the checks of kernels that are safe to run side by side: sources with no
+host code, whose memory and launches are all kernelgate's own, and whose launch has less than about 2^28 elements or
+2^30 multiply-adds. If any selected kernel has a `setup=`, they take only the controls.
 
 Sharing the machine can leave a check without memory or a device. So these are run again, once the others have ended:
 
@@ -24,6 +25,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pytest
@@ -67,7 +69,7 @@ class Lookahead:
 
     def __init__(self, executor: CheckExecutor, items: Sequence[_Item]) -> None:
         self._executor = executor
-        self._waiting = _jobs([item for item in items if _is_sure_to_run(item, executor)])
+        self._waiting = _jobs(items, executor)
         self._running: dict[_Item, CheckExecutor] = {}
         self._lock = threading.Lock()
         self._extras = executor.take_extras(min(sum(job.can_move for job in self._waiting), len(self._waiting) - 1))
@@ -92,7 +94,7 @@ class Lookahead:
             return running.get(item, self._executor).status()
         other, executor = next(iter(running.items()))
         status = executor.status()
-        return status._replace(text=", ".join(filter(None, (f"waiting for {other.title}", status.text))))
+        return status._replace(text=", ".join(filter(None, (f"queued, while {other.title} runs", status.text))))
 
     def finish(self) -> None:
         """Wait for every job, and end the extra workers."""
@@ -145,13 +147,13 @@ class Lookahead:
         with self._lock:
             if is_extra:
                 return next((job for job in self._waiting if job.can_move), None)
-            # The first worker starts with the jobs that only it can take, and leaves for last those that must wait.
+            own = [job for job in self._waiting if not job.can_move]
+            if not own:
+                return min(self._waiting, key=lambda job: job.is_control, default=None)
+            # It keeps to the order of the kernels. Within one, a job that must wait for the extra workers comes last.
             is_shared = any(thread.is_alive() for thread in self._threads[1:])
-            return min(
-                self._waiting,
-                key=lambda job: (is_shared and job.must_run_alone, job.can_move, job.is_control),
-                default=None,
-            )
+            of_kernel = [job for job in own if job.items[0].kernel is own[0].items[0].kernel]
+            return min(of_kernel, key=lambda job: is_shared and job.must_run_alone)
 
     def _end_extras(self) -> None:
         """Wait for the extra workers, which end when they have nothing to take."""
@@ -201,15 +203,27 @@ def _is_sure_to_run(item: _Item, executor: CheckExecutor) -> bool:
     return not has_own_hook and not any(map(item.get_closest_marker, _DECIDING_MARKS))
 
 
-def _jobs(items: Sequence[_Item]) -> list[_Job]:
+def _jobs(items: Sequence[_Item], executor: CheckExecutor) -> list[_Job]:
+    # A `setup` may leave something that any later launcher uses, so the project's checks then keep place and order.
+    keeps_order = any(map(_has_setup, items[0].session.items))
     groups: dict[object, list[_Item]] = {}
-    for item in items:
+    for item in (itertools.takewhile if keeps_order else filter)(partial(_is_sure_to_run, executor=executor), items):
         key = (item.kernel, item.gate, item.backend) if isinstance(item, ControlItem) else item
         groups.setdefault(key, []).append(item)
     for group in groups.values():
         # Whatever came after such a control would wait for a new worker.
         group.sort(key=lambda item: isinstance(item, ControlItem) and item.kills_worker)
-    return [_Job(group, _can_move(group[0]), _must_run_alone(group[0])) for group in groups.values()]
+    return [
+        _Job(group, _can_move(first) and (first.is_builtin or not keeps_order), _must_run_alone(first))
+        for group in groups.values()
+        for first in group[:1]
+    ]
+
+
+def _has_setup(item: pytest.Item) -> bool:
+    if not isinstance(item, CheckItem) or not isinstance(item.kernel, Kernel):
+        return False
+    return any(kernel.setup for kernel in (item.kernel, item.kernel.replaces) if kernel)
 
 
 def _must_run_alone(item: _Item) -> bool:
@@ -231,4 +245,4 @@ def _can_move(item: _Item) -> bool:
 
 def _is_self_contained(kernel: Kernel) -> bool:
     is_small = all(launch_cost(kernel, shape) <= _MOST_MOVED_COST for shape in kernel.served)
-    return kernel.has_source and not kernel.calls_host_code and kernel.setup is None and is_small
+    return kernel.has_source and not kernel.calls_host_code and is_small

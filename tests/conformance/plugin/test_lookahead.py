@@ -54,10 +54,10 @@ def run(project, text, *arguments, workers=2):
 
 
 def beside_a_busy_first_worker(project, name, controls=""):
-    """The first worker alone may take a kernel with a setup, and stays in it until the extra has begun the other."""
+    """The first worker stays in one kernel until the extra worker has begun the other."""
     return run(
         project,
-        f'declare("first", once_an_extra_has_begun("{name}"), setup=lambda: None)\n'
+        f'declare("first", once_an_extra_has_begun("{name}"))\n'
         f'declare("second", once_an_extra_has_begun("{name}"), controls=[{controls}])',
     )
 
@@ -91,8 +91,8 @@ def test_a_launch_past_two_gigabytes_gets_all_the_memory(project, gate, n, is_al
     kernel = project.declare(
         f'kg.kernel(ref.row_sum(dtype="f32"), source="total.cl", name="k", served={served})(lambda image: 0)'
     )
-    (job,) = lookahead._jobs([Mock(kernel=kernel, gate=gate, backend="opencl", is_builtin=False)])
-    assert (job.can_move, job.must_run_alone) == (not is_alone, is_alone)
+    item = Mock(kernel=kernel, gate=gate, backend="opencl", is_builtin=False)
+    assert (lookahead._can_move(item), lookahead._must_run_alone(item)) == (not is_alone, is_alone)
 
 
 def test_a_crash_in_an_extra_worker_stands(project):
@@ -122,7 +122,7 @@ declare("second", after("second"))
 
 
 def test_stopping_early_ends_a_check_that_had_begun(project):
-    text = 'declare("wrong", plain, first=1, setup=lambda: None)\ndeclare("endless", lambda: time.sleep(900))'
+    text = 'declare("wrong", plain, first=1)\ndeclare("endless", lambda: time.sleep(900))'
     ran = run(project, text, "-x", "--kg-no-advice", "--kg-timeout=900")
     assert (ran.status, list(ran.outcomes.values())) == (1, ["fail", "not run"])
 
@@ -136,3 +136,21 @@ def test_a_time_limit_on_each_test_is_noticed(monkeypatch, has_plugin, setting, 
     config = Mock(getini=lambda name: setting, getoption=lambda name: None)
     config.pluginmanager.has_plugin.return_value = has_plugin
     assert lookahead.is_timed(Mock(config=config, get_closest_marker=lambda name: mark)) == is_timed
+
+
+def test_a_launcher_sees_what_an_earlier_kernels_setup_has_done(project):
+    text = """
+tuned = []
+declare("first", lambda image, x, y, rows, n: plain(image, x, y, rows, n) or time.sleep(0.1), setup=lambda: tuned.append(1))
+declare("second", lambda image, x, y, rows, n: tuned and plain(image, x, y, rows, n))
+"""
+    assert run(project, text).status == 0
+
+
+def test_a_contract_file_that_declares_only_through_a_helper_is_collected(project):
+    project.write("helper.py", "import kernelgate as kg\nfrom kernelgate import references as ref\n" + KERNELS)
+    project.write("contract_quiet.py", 'from helper import declare, plain\ndeclare("quiet", plain)')
+    project.write("contract_of_sale.py", "import json\nraise SystemExit")
+    project.write("total.cl", SOURCE)
+    ran = project.pytest("--collect-only", "-q", receipt=False)
+    assert (ran.status, "contract_quiet.py::quiet::gate1-opencl" in ran.text) == (0, True)
