@@ -197,4 +197,4 @@ def test_very_long_attention_repeats_its_heads_and_still_tells_them_apart(groupe
 def test_a_failure_among_repeated_heads_names_its_head(project, grouped):
     result = project.check(grouped("v[23] *= 1.01"), 3, "cpu", advises=True)
     assert result["outcome"] == "fail"
-    assert "o[23," in result["detail"]
+    assert any("o[23," in line for line in result["findings"][0]["lines"])
