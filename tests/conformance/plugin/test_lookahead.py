@@ -101,8 +101,14 @@ def test_a_crash_in_an_extra_worker_stands(project):
 
 
 def test_a_conftest_that_starts_a_program_runs_in_no_extra_worker(project):
-    project.write("conftest.py", 'import os\nos.system("echo $KERNELGATE_CORES >> started")')
-    assert run(project, 'declare("right", plain)').status == 0
+    conftest = """
+        import os
+        if os.environ["KERNELGATE_CORES"] == "1":
+            os.mkdir("begun")
+        os.system("echo $KERNELGATE_CORES >> started")
+        """
+    project.write("conftest.py", conftest)
+    assert run(project, 'declare("right", once_an_extra_has_begun("plain"))').status == 0
     assert (project.path / "started").read_text().split() == ["2", "2"]
 
 
