@@ -25,7 +25,6 @@ import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import pytest
@@ -207,17 +206,20 @@ def _jobs(items: Sequence[_Item], executor: CheckExecutor) -> list[_Job]:
     # A `setup` may leave something that any later launcher uses, so the project's checks then keep place and order.
     keeps_order = any(map(_has_setup, items[0].session.items))
     groups: dict[object, list[_Item]] = {}
-    for item in (itertools.takewhile if keeps_order else filter)(partial(_is_sure_to_run, executor=executor), items):
-        key = (item.kernel, item.gate, item.backend) if isinstance(item, ControlItem) else item
-        groups.setdefault(key, []).append(item)
+    for item in items:
+        if _is_sure_to_run(item, executor):
+            key = (item.kernel, item.gate, item.backend) if isinstance(item, ControlItem) else item
+            groups.setdefault(key, []).append(item)
+        elif keeps_order:
+            break
+    jobs = []
     for group in groups.values():
         # Whatever came after such a control would wait for a new worker.
         group.sort(key=lambda item: isinstance(item, ControlItem) and item.kills_worker)
-    return [
-        _Job(group, _can_move(first) and (first.is_builtin or not keeps_order), _must_run_alone(first))
-        for group in groups.values()
-        for first in group[:1]
-    ]
+        first = group[0]
+        can_move = _can_move(first) and (first.is_builtin or not keeps_order)
+        jobs.append(_Job(group, can_move, _must_run_alone(first)))
+    return jobs
 
 
 def _has_setup(item: pytest.Item) -> bool:
