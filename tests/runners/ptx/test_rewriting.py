@@ -42,6 +42,13 @@ def checked_sizes(body):
     return re.findall(r"mov\.u32 %kg_size, (\S+);", rewritten(body).text)
 
 
+def checks_once_assembled(instruction, tmp_path):
+    need("ptxas")
+    result = rewriting.rewritten(module(instruction), "k", support_ptx(cache := tmp_path.parent / "ptx"), 32)
+    assert ptxas.assemble(result.text, "k", "sm_90", cache).startswith(b"\x7fELF")
+    return [site.checked for site in result.sites]
+
+
 def test_statements_are_read_with_their_guards_operands_and_lines():
     body = """{ .loc 1 7 2
         .loc 2 30 1, function_name $L__info_string0, inlined_at 1 7 2
@@ -184,10 +191,7 @@ def test_an_uncertain_access_is_left_alone_where_memory_has_no_name():
     ],
 )
 def test_each_load_from_global_memory_is_checked(tmp_path, instruction, is_checked):
-    need("ptxas")
-    result = rewriting.rewritten(module(instruction), "k", support_ptx(cache := tmp_path.parent / "ptx"), 32)
-    assert any(site.checked is Checked.OPERAND for site in result.sites) == is_checked
-    assert ptxas.assemble(result.text, "k", "sm_90", cache).startswith(b"\x7fELF")
+    assert (Checked.OPERAND in checks_once_assembled(instruction, tmp_path)) == is_checked
 
 
 @pytest.mark.parametrize(
@@ -201,10 +205,7 @@ def test_each_load_from_global_memory_is_checked(tmp_path, instruction, is_check
     ],
 )
 def test_a_mask_is_checked_unless_it_names_every_lane(tmp_path, instruction, is_checked):
-    need("ptxas")
-    result = rewriting.rewritten(module(instruction), "k", support_ptx(cache := tmp_path.parent / "ptx"), 32)
-    assert any(site.checked is Checked.MASK for site in result.sites) == is_checked
-    assert ptxas.assemble(result.text, "k", "sm_90", cache).startswith(b"\x7fELF")
+    assert (Checked.MASK in checks_once_assembled(instruction, tmp_path)) == is_checked
 
 
 PRIVATE = """extern "C" __global__ void k(float* x, int n) {
