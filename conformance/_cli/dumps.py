@@ -55,13 +55,10 @@ row. A pipe is copied to a temporary file first. Of a label or a provenance, onl
 
 import argparse
 import contextlib
-import functools
 import math
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-
-import numpy as np
 
 from kernelgate._cli.output import print_error, print_lines
 from kernelgate._cli.receipt_io import check_receipt_path
@@ -76,6 +73,7 @@ from kernelgate.receipts._format.digest import Json
 from kernelgate.receipts._format.outcomes import Outcome
 from kernelgate.receipts._format.predicate import Subject
 from kernelgate.receipts._progress import Progress
+from kernelgate.runners._platform import keep_freed_memory
 
 # Each subcommand's rule, the names of its two files, and its help.
 _RULES = {
@@ -142,7 +140,7 @@ def run(arguments: argparse.Namespace) -> int:
     if options.accum and options.order != "any":
         raise InputError("--accum goes with --order any; in rank order, 16-bit sums are always kept in f32")
     check_receipt_path(arguments.receipt, paths)
-    _keep_freed_memory()
+    keep_freed_memory()
     progress = Progress()
     with contextlib.ExitStack() as stack:
         dumps = [open_dump(path, stack, progress) for path in paths]
@@ -163,15 +161,6 @@ def run(arguments: argparse.Namespace) -> int:
         # A dump does not say how its logits were computed, so no bound follows from it.
         raise InputError("agree needs a threshold, such as --max-abs or --max-kl; the figures above help to choose one")
     return 0 if check.outcome == Outcome.PASS else 1
-
-
-@functools.cache
-def _keep_freed_memory() -> None:
-    """Allocate and free a large block, after which glibc keeps smaller ones for reuse.
-
-    Otherwise each chunk's arrays are faulted in anew, which takes as long as the arithmetic.
-    """
-    np.empty(16 << 20, np.uint8)
 
 
 def _failure(check: Check, controls: Sequence[Control]) -> list[str]:
