@@ -14,7 +14,7 @@ the regressions:
   `takes`, `inplace`, `batch_invariant` or `replaces` is gone. Any other change counts unless it is known to be tighter.
 - Coverage: a shape, variant, chip, backend, gate, output, check, control or kernel was dropped. More shapes are
   refused, or the share of outputs that are not judged grew by a percentage point. A PyTorch kernel pins fewer files, a
-  new file lies outside the project, or the run no longer has --kg-deep.
+  new file lies outside the project, races are no longer fully checked, or the run no longer has --kg-deep.
 - Accuracy: gate 4's margins fell, or a sum keeps fewer bits. An error grew by 0.1 of its bound, or doubled and grew by
   0.03.
 - Resources: registers or spills grew, occupancy fell, or a launch grew to 90% of a limit.

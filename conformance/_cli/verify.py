@@ -10,8 +10,9 @@ was not run. If no run collected a file, waive each of its kernels, or `FILE::*`
 
 The policy is the table [tool.kernelgate.policy]. Its `backends` and `chips` say where the gates must run, `gates` asks
 for fewer than five, and `require` adds words as --require does. `paths` and `exclude` choose the declaring files,
-`external` allows sources outside the repository, and `signers` names a file as --signers does. Each of its `waivers`
-has a `kernel` and a `reason`, and perhaps `gate`, `backend`, `chip`, `variant`, `outcome` and `until`.
+`external` allows sources outside the repository, and `signers` names a file as --signers does. `require_race_check`
+refuses a gate 2 whose check for races is not complete. Each of its `waivers` has a `kernel` and a `reason`, and perhaps
+`gate`, `backend`, `chip`, `variant`, `outcome` and `until`.
 
 --require takes backends, chips and gates (4, gate4 or sums), and adds to what the policy asks:
 
