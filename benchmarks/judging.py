@@ -18,8 +18,8 @@ from kernelgate._gates.shapes import gate
 from kernelgate._inputs import pattern_sets
 from kernelgate._judge.outputs import Judge
 from kernelgate._judge.schedule import schedule
-from kernelgate._launch.harness import Conditions
 from kernelgate._launch.heartbeat import Heartbeat
+from kernelgate._launch.launches import Conditions
 from kernelgate._launch.torch_harness import TorchHarness
 from kernelgate._run.worker_process import TUNING
 from kernelgate.references._protocol import STRICT, offloading, on_gpu

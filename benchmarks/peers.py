@@ -15,9 +15,9 @@ from kernelgate._inputs.cases import Case
 from kernelgate._inputs.integers import draw_integers
 from kernelgate._inputs.shapes import all_shapes
 from kernelgate._launch.buffers import Placed
-from kernelgate._launch.harness import Conditions
 from kernelgate._launch.heartbeat import Heartbeat
 from kernelgate._launch.image_harness import ImageHarness
+from kernelgate._launch.launches import Conditions
 from kernelgate.references._evaluate.float64 import Float64, compute
 from kernelgate.references._formats import decode
 from kernelgate.runners._errors import KernelFaultError

@@ -17,8 +17,8 @@ from kernelgate._collectives.messages import OUT_OF_MEMORY, Call, RankConfig, Re
 from kernelgate._declare.collective import Collective
 from kernelgate._declare.options import Refused
 from kernelgate._judge.request import Pins
-from kernelgate._launch.harness import Conditions
 from kernelgate._launch.heartbeat import Heartbeat
+from kernelgate._launch.launches import Conditions
 from kernelgate._launch.torch_harness import TorchHarness
 from kernelgate._provenance.contracts import pinned_digests
 from kernelgate._provenance.observed import Observer

@@ -10,7 +10,7 @@ from kernelgate._inputs.cases import Case
 from kernelgate._judge.check import CheckContext
 from kernelgate._judge.samples import Sample, Trait, take_sample
 from kernelgate._judge.schedule import Budget, Effort, schedule
-from kernelgate._launch.harness import Conditions, LaunchResult
+from kernelgate._launch.launches import Conditions, LaunchResult
 from kernelgate.references._protocol import Expected, Shape
 from kernelgate.runners._errors import DeviceLostError, KernelFaultError
 

@@ -14,7 +14,7 @@ from kernelgate._judge.bitwise import element_name, shown
 from kernelgate._judge.check import CheckContext, Finding
 from kernelgate._judge.compare import Mismatch
 from kernelgate._judge.samples import FINITE
-from kernelgate._launch.harness import Conditions
+from kernelgate._launch.launches import Conditions
 from kernelgate.receipts._text import counted_with_commas
 from kernelgate.references._formats import F32, Array, Format
 

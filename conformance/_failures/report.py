@@ -12,7 +12,7 @@ from kernelgate._inputs.cases import Case
 from kernelgate._judge.check import CheckContext
 from kernelgate._judge.compare import Score
 from kernelgate._launch.edge_shapes import edge_advice
-from kernelgate._launch.harness import Conditions, LaunchResult
+from kernelgate._launch.launches import Conditions, LaunchResult
 from kernelgate.receipts._format.severities import Severity, severity_rank
 from kernelgate.references._protocol import Expected, Shape
 

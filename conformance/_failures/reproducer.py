@@ -8,7 +8,7 @@ from kernelgate._failures.shrink import Failure, Probe, Shrinker
 from kernelgate._inputs.cases import Case
 from kernelgate._judge.bitwise import shown
 from kernelgate._judge.check import CheckContext, Finding
-from kernelgate._launch.harness import Conditions, LaunchResult
+from kernelgate._launch.launches import Conditions, LaunchResult, Started
 from kernelgate.references._formats import Format, decode
 from kernelgate.runners._errors import KernelFaultError
 
@@ -47,10 +47,12 @@ def add_reproducer(context: CheckContext, finding: Finding, failure: Failure, pr
         saved.save(context, failure.case, {name: decode(array) for name, array in failure.arrays.items()})
 
 
-def run_with_reproducer(context: CheckContext, case: Case, conditions: Conditions) -> LaunchResult | None:
+def run_with_reproducer(
+    context: CheckContext, case: Case, conditions: Conditions, started: Started | None = None
+) -> LaunchResult | None:
     """Launch a case as `CheckContext.run` does, and add a reproducer if the kernel writes where it must not."""
     earlier = len(context.findings)
-    result = context.run(case, conditions)
+    result = context.run(case, conditions, started)
     for finding in list(context.findings.values())[earlier:]:
         if finding.reason in STRAY_WRITES:
             probe = _fault_probe(context, finding.reason, Conditions(conditions.poison, layouts=conditions.layouts))

@@ -2,7 +2,7 @@
 
 from kernelgate._inputs.cases import Case
 from kernelgate._judge.check import CheckContext
-from kernelgate._launch.harness import Conditions
+from kernelgate._launch.launches import Conditions
 from kernelgate.runners._memory.guarded import NAN, ZERO, Poison
 
 SUMMARY = "{} depends on what shared memory held before the launch"

@@ -16,7 +16,7 @@ from kernelgate._inputs.input_sets import InputSet
 from kernelgate._judge.check import CheckContext
 from kernelgate._judge.compare import Mismatch, wrong_elements
 from kernelgate._judge.samples import Counterexample, InputKind, Trait, take_sample
-from kernelgate._launch.harness import Conditions, LaunchResult
+from kernelgate._launch.launches import Conditions, LaunchResult
 from kernelgate.receipts._format.rows import ErrorMap
 from kernelgate.references._formats import Array
 from kernelgate.references._protocol import Expected, Operand

@@ -6,7 +6,7 @@ from kernelgate._gates.sweep import Sweep
 from kernelgate._inputs import pattern_sets
 from kernelgate._inputs.cases import Case
 from kernelgate._judge.schedule import Budget, Effort, schedule
-from kernelgate._launch.harness import LaunchResult
+from kernelgate._launch.launches import LaunchResult
 from kernelgate.references._protocol import STEP_WORK
 
 _BUDGET_OF_SET = Budget(work=1 << 18, launches=16, elements=1 << 22, least_launches=1)

@@ -21,15 +21,15 @@ from kernelgate._judge.check import CheckContext, GateResult
 from kernelgate._judge.compare import Score
 from kernelgate._judge.outputs import Judge
 from kernelgate._judge.prefetch import EvaluatedInputSet
+from kernelgate._judge.queue import Queued, run_each
 from kernelgate._judge.schedule import Effort, schedule
-from kernelgate._launch.harness import Conditions, LaunchResult
+from kernelgate._launch.launches import Conditions, LaunchResult, Started
 from kernelgate.receipts._format.outcomes import Outcome
 from kernelgate.receipts._text import counted
 from kernelgate.references._protocol import FAST_MATH_BITS, ErrorBounds, Expected, Shape
 from kernelgate.runners._api.device import Placement
 from kernelgate.runners._memory.guarded import HUGE, NAN
 
-_POISONS = (NAN, HUGE)
 # Guard zones come first at each shape, since they can say where a stray write went.
 _PLACEMENTS = (Placement.GUARDED, Placement.GUARDED, Placement.AT_START, Placement.AT_END, Placement.AT_START)
 # A wrong output's recorded error must not round to 1, which looks right, and JSON has no infinity.
@@ -65,6 +65,7 @@ class Sweep:
         context.finds_all = not context.is_control or (names_reasons and bool(context.known_reasons))
         self._scores = {name: Score() for name in context.kernel.op.outputs}
         self._launches_by_shape: Counter[str] = Counter()
+        self._poisons = itertools.cycle((NAN, HUGE))
         #: For each output, the shapes at which some of it was judged.
         self._judged_shapes: dict[str, set[str]] = {name: set() for name in self._scores}
         #: For each output and shape, the worst error over its error bound.
@@ -92,16 +93,13 @@ class Sweep:
 
     def run(self, cases: Iterable[Case], then: Callable[[Case, LaunchResult], None] | None = None) -> None:
         """Check each case until the check is finished. `then` is called with each one that was launched."""
-        # Asking for a case may compute its intervals, so none is asked for in vain, and the last is let go first.
-        left = iter(cases)
-        while not self.context.finished and (case := next(left, None)) is not None:
-            self._run_one(case, then)
-            del case
+        run_each(self.context, map(self._with_conditions, cases), functools.partial(self._run_one, then=then))
 
-    def _run_one(self, case: Case, then: Callable[[Case, LaunchResult], None] | None) -> None:
+    def _run_one(self, queued: Queued, then: Callable[[Case, LaunchResult], None] | None) -> None:
+        case = queued.case
         if self.context.kernel.describe(case.shape) not in self.context.unheld:
             with self.context.holding(case.shape):
-                result = self.check(case, self._conditions(case), counted=True)
+                result = self.check(*queued, counted=True)
                 if result is not None and then is not None:
                     then(case, result)
 
@@ -115,6 +113,12 @@ class Sweep:
 
         Served shapes come first. What is wrong there ends a control only after the smaller shapes have had their turn.
         """
+
+        def run_in_turn(queued: Queued) -> None:
+            self._reporter.release(up_to=queued.case.shape)
+            if not self.context.finished:
+                self._run_one(queued, then)
+
         kernel, shapes = self.context.kernel, all_shapes(self.context.kernel)
         cases = self.cases(shapes, pattern_sets, effort)
         if len(shapes) == len(kernel.served):
@@ -123,25 +127,22 @@ class Sweep:
             self._reporter.is_holding = True
             self.run(itertools.islice(cases, len(kernel.served)), then)
             self._reporter.is_holding = False
+            run_each(self.context, map(self._with_conditions, cases), run_in_turn)
             if self.context.finished:
                 return
-            for case in cases:
-                self._reporter.release(up_to=case.shape)
-                self.run([case], then)
-                if self.context.finished:
-                    return
-                del case
             self._reporter.release()
         # Every shape has had its chance to show another fault, such as a stray write.
         self.context.finds_all &= not self._reporter.is_settled
 
-    def check(self, case: Case, conditions: Conditions, *, counted: bool) -> LaunchResult | None:
+    def check(
+        self, case: Case, conditions: Conditions, started: Started | None = None, *, counted: bool
+    ) -> LaunchResult | None:
         """Launch and judge one case, and note each way in which it is wrong.
 
         Return None if it was refused or faulted. The result's arrays are good until the next launch.
         """
         context = self.context
-        result = run_with_reproducer(context, case, conditions)
+        result = run_with_reproducer(context, case, conditions, started)
         if result is None:
             return None
         scores = self.score(case, result)
@@ -288,14 +289,13 @@ class Sweep:
                 return f"no value of {name} could be judged at {where}"
         return None
 
-    def _conditions(self, case: Case) -> Conditions:
+    def _with_conditions(self, case: Case) -> Queued:
         """Alternate the poisons. Unmapped pages take turns too, for a stray read that only some values cause."""
-        context = self.context
-        poison = _POISONS[self._launches_by_shape.total() % len(_POISONS)]
+        context, poison = self.context, next(self._poisons)
         if not context.harness.device.info.has_unmapped_pages or context.replaced is not None:
-            return Conditions(poison)
+            return Queued(case, Conditions(poison))
         turn = self._launches_by_shape[context.kernel.describe(case.shape)]
-        return Conditions(poison, placement=_PLACEMENTS[turn % len(_PLACEMENTS)])
+        return Queued(case, Conditions(poison, placement=_PLACEMENTS[turn % len(_PLACEMENTS)]))
 
     def _count(self, where: str, scores: Mapping[str, Score]) -> None:
         self._launches_by_shape[where] += 1

@@ -21,7 +21,8 @@ from kernelgate._judge.host_memory import require_room
 from kernelgate._judge.samples import Counterexample
 from kernelgate._judge.schedule import first_case
 from kernelgate._launch.edge_shapes import STOPPING_REASONS, edge_advice
-from kernelgate._launch.harness import Conditions, Harness, LaunchResult
+from kernelgate._launch.harness import Harness
+from kernelgate._launch.launches import Conditions, LaunchResult, Started
 from kernelgate.receipts._format.outcomes import Outcome
 from kernelgate.receipts._format.rows import DeclarationRecord, ErrorMap
 from kernelgate.receipts._format.severities import Severity
@@ -117,6 +118,8 @@ class CheckContext:
     #: Why the device or the host could not hold a shape, by its description.
     unheld: dict[str, str] = field(default_factory=dict)
     device_lost: bool = False
+    #: The shape of a queued launch that has lost the device. Any launch after it fails through no fault of its own.
+    lost_at: Shape | None = None
     launcher_error: BaseException | None = None
     #: The shape at which an output first missed the intervals of the formula as written.
     first_miss: Shape | None = None
@@ -128,7 +131,7 @@ class CheckContext:
     def kernel(self) -> Kernel:
         return self.redeclared or self.harness.kernel
 
-    @property
+    @cached_property
     def is_builtin_control(self) -> bool:
         """Whether the kernel is one of ours, whose fault is not left to chance and so needs few tries."""
         return self.is_control and bool(controls_in(self.kernel.file))
@@ -185,6 +188,15 @@ class CheckContext:
         faults = {finding.reason for finding in self.findings.values() if finding.output is None}
         return self.device_lost or bool(faults - harmless - self.known_reasons)
 
+    @property
+    def may_launch_ahead(self) -> bool:
+        """Whether cases may run before the one in front of them is judged.
+
+        One of them might hang, and a timeout hides the other findings. That matters if it is known, or if a planted
+        fault must give a certain reason.
+        """
+        return not self.known_reasons & _DEATHS and (self.is_builtin_control or not self.is_control)
+
     def add(self, finding: Finding, kind: str = "") -> bool:
         """Record a finding, and return whether it is the first of its output, reason and `kind`."""
         return self.findings.setdefault((finding.output, finding.reason, kind), finding) is finding
@@ -202,10 +214,10 @@ class CheckContext:
     def _ordinary(self) -> PatternSet:
         return pattern_sets.ordinary(self.kernel)
 
-    def run(self, case: Case, conditions: Conditions) -> LaunchResult | None:
-        """Launch a case. Return None if it was refused, or if a finding was added."""
+    def run(self, case: Case, conditions: Conditions, started: Started | None = None) -> LaunchResult | None:
+        """Launch a case, unless it has `started`. Return None if it was refused, or if a finding was added."""
         try:
-            result = self.harness.run(case.stored, case.shape, conditions)
+            result = started.result() if started else self.harness.run(case.stored, case.shape, conditions)
         except (Refused, KernelFaultError) as error:
             self.note(error, case.shape, is_oversized=conditions.is_oversized)
             return None
@@ -250,6 +262,8 @@ class CheckContext:
 
     def note(self, error: Refused | KernelFaultError, shape: Shape, *, is_oversized: bool = False) -> None:
         """Record what stopped a launch. A refusal is a finding only at a served shape."""
+        if isinstance(error, DeviceLostError) and self.lost_at is not None:
+            shape = self.lost_at
         where = self.kernel.describe(shape)
         if isinstance(error, KernelFaultError):
             self.device_lost |= isinstance(error, DeviceLostError)

@@ -9,7 +9,7 @@ import numpy as np
 from kernelgate._inputs.cases import Case
 from kernelgate._judge.compare import Distinct, Score, excused_nans, judge
 from kernelgate._judge.on_gpu import passing_score
-from kernelgate._launch.harness import LaunchResult
+from kernelgate._launch.launches import LaunchResult
 from kernelgate.references._formats import Array, bits_of, decode
 from kernelgate.references._protocol import Expected, Offloaded
 

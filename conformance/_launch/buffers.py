@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from kernelgate._launch.outputs import Stored, StoredRows
 from kernelgate.references._formats import Array
-from kernelgate.runners._api.device import Device, Placement
+from kernelgate.runners._api.device import Block, Device, Mirror, Placement
 from kernelgate.runners._api.rows import LEAST_BYTES, LEAST_ROW_BYTES, Rows
 from kernelgate.runners._errors import KernelFaultError
 from kernelgate.runners._memory.gathered import GatheredInput, Input, as_array
@@ -118,7 +119,7 @@ class Buffers:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._kept: dict[str, tuple[tuple[int, Placement], GuardedBuffer]] = {}
+        self._kept: dict[str, tuple[Placement, Block]] = {}
         self._is_proven = False
 
     def slot(self, name: str) -> int:
@@ -128,7 +129,10 @@ class Buffers:
     def place(
         self, name: str, layout: Layout, data: Input | None, poison: Poison, placement: Placement, alignment: int
     ) -> Placed:
-        """Poison a buffer and write its data, which has the layout's shape or, for scratch, is any bytes."""
+        """Poison a buffer and write its data, which has the layout's shape or, for scratch, is any bytes.
+
+        If it has a mirror, the device gets them only from `send`.
+        """
         buffer, poison = self._buffer(name, layout, placement, alignment), poison.for_type(layout.dtype)
         count = None if layout.has_gaps else row_count(layout.shape, layout.dtype.itemsize)
         rows = self._device.rows(buffer.block, count) if count else None
@@ -149,13 +153,29 @@ class Buffers:
             given = poison.pattern(self.slot(name), layout.nbytes)
             if data is not None:
                 layout.view(given)[...] = as_array(data)
+        elif given is not None and buffer.mirror is not None:
+            # Before this launch is checked, `pack` may fill the same array for the next.
+            given = given.copy()
         buffer.load(poison, _NO_BYTES if given is None else given)
         return Placed(name, buffer, layout, rows, given)
 
+    def send(self, placed: Iterable[Placed]) -> None:
+        if self._device.mirrors and (mirrors := _mirrors_of(placed)):
+            self._device.mirrors.send(mirrors)
+
+    def fetch(self, placed: Iterable[Placed]) -> Callable[[], None]:
+        """Start to copy the mirrored buffers back, and return a function that waits for the launch and for them."""
+        mirrors = self._device.mirrors
+        return mirrors.fetch(_mirrors_of(placed)) if mirrors else self._device.synchronize
+
     def _buffer(self, name: str, layout: Layout, placement: Placement, alignment: int) -> GuardedBuffer:
-        key = (layout.nbytes, placement)
-        if name not in self._kept or self._kept[name][0] != key:
-            recycled = self._kept[name][1].block if name in self._kept else None
-            block = self._device.allocate(layout.nbytes, placement, max(alignment, layout.dtype.alignment), recycled)
-            self._kept[name] = (key, GuardedBuffer(block, self.slot(name)))
-        return self._kept[name][1]
+        kept_placement, block = self._kept.get(name, (None, None))
+        if block is None or (block.nbytes, kept_placement) != (layout.nbytes, placement):
+            block = self._device.allocate(layout.nbytes, placement, max(alignment, layout.dtype.alignment), block)
+            self._kept[name] = (placement, block)
+        mirrors = self._device.mirrors if layout.nbytes < LEAST_BYTES else None
+        return GuardedBuffer(block, self.slot(name), mirrors.memory_for(block) if mirrors else None)
+
+
+def _mirrors_of(placed: Iterable[Placed]) -> list[Mirror]:
+    return [(each.buffer.block, each.buffer.mirror) for each in placed if each.buffer.mirror is not None]

@@ -4,10 +4,9 @@ import contextlib
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -18,9 +17,10 @@ from kernelgate._declare.packing import output_arrays, packed_inputs
 from kernelgate._launch.buffers import FLUSH, Buffers, Layout, Placed
 from kernelgate._launch.edge_shapes import OVERSIZED, OVERSIZED_ADVICE, edge_advice
 from kernelgate._launch.heartbeat import Heartbeat
+from kernelgate._launch.launches import Conditions, LaunchResult, Started, StreamMode
 from kernelgate._launch.outputs import Stored
 from kernelgate._launch.schedules import Scheduling
-from kernelgate._launch.thread_order import Order, Reordering
+from kernelgate._launch.thread_order import Reordering
 from kernelgate.receipts._progress import Status
 from kernelgate.references._formats import Array
 from kernelgate.references._protocol import Shape
@@ -28,7 +28,6 @@ from kernelgate.runners._api.device import Block, Device, DeviceArray, Placement
 from kernelgate.runners._compilers.cache import default_folder
 from kernelgate.runners._errors import KernelFaultError, UnavailableError, is_out_of_memory
 from kernelgate.runners._memory.gathered import GatheredInput, Input
-from kernelgate.runners._memory.guarded import NAN, Poison
 from kernelgate.runners._ptx.schedules import Schedule
 from kernelgate.runners._sources.sources import Source
 
@@ -41,56 +40,6 @@ _OUR_MODULES = ("kernelgate._", "kernelgate.runners", "contextlib")
 
 #: Kernels, each by its file and its name there.
 KernelNames = set[tuple[Path, str]]
-#: How an engine may call a launcher: on a side stream, or captured into a CUDA graph.
-StreamMode = Literal["stream", "graph"]
-
-
-@dataclass(frozen=True)
-class Conditions:
-    """The circumstances of a launch, apart from its inputs. A correct kernel's outputs depend on none of them."""
-
-    poison: Poison = NAN
-    #: Buffers that get another poison than the rest.
-    exceptions: Mapping[str, Poison] = field(default_factory=dict)
-    #: Another poison for shared memory than for the rest.
-    shared: Poison | None = None
-    placement: Placement = Placement.GUARDED
-    #: What each scratch buffer starts with, in place of poison.
-    stale_scratch: Sequence[Array] = ()
-    #: The layouts to use, for the operands that take them.
-    layouts: tuple[str, ...] = ()
-    stream: StreamMode | None = None
-    #: Another order for the threads than the device's own.
-    order: Order | Schedule | None = None
-    #: Whether the launch is so much larger than a served one that its time limit does not apply.
-    is_oversized: bool = False
-    #: Whether to hold on to the outputs that the launcher returns, for `Harness.take_overwritten`.
-    holds_returned: bool = False
-    #: Whether a served shape runs the code that a compiler has generalised over many shapes, and not its own.
-    is_generalised: bool = False
-
-
-@dataclass(frozen=True)
-class LaunchResult:
-    """A launch's outputs and buffers. The next launch may overwrite or unmap them, unless this came from `kept`."""
-
-    stored: dict[str, Stored]
-    #: The 16-bit word that each output held before the launch, where it had a buffer to itself.
-    poison_words: dict[str, int]
-    buffers: dict[str, Placed]
-    scratch: list[Placed]
-
-    @property
-    def outputs(self) -> dict[str, Array]:
-        return {name: each.array for name, each in self.stored.items()}
-
-    def kept(self) -> "LaunchResult":
-        """Copy the outputs, so that they outlast the next launch."""
-        return replace(self, stored={name: each.kept() for name, each in self.stored.items()})
-
-    def stale_scratch(self) -> list[Array]:
-        """Copy what the launch left in each scratch buffer."""
-        return [placed.buffer.contents().copy() for placed in self.scratch]
 
 
 class Harness(ABC):
@@ -123,34 +72,76 @@ class Harness(ABC):
         self.allows_trials = False
         #: Whether `StaleProcessError` gets it a new process.
         self.is_in_worker = False
+        #: How many launches are queued, and not yet waited for.
+        self._queued = 0
         self._last_packed: tuple[Mapping[str, Input], dict[str, Any]] | None = None
 
     def run(self, inputs: Mapping[str, Input], shape: Shape, conditions: Conditions) -> LaunchResult:
         """Call the launcher once, and check the guards. Raises `KernelFaultError`, or `Refused` from the launcher."""
+        return self._start(inputs, shape, conditions, may_queue=False).result()
+
+    def can_queue(self, shape: Shape, conditions: Conditions) -> bool:
+        """Tell whether a launch can be left running while the next is made."""
+        return False
+
+    def queue(self, inputs: Mapping[str, Input], shape: Shape, conditions: Conditions) -> Started:
+        """Call the launcher, and wait for the device only if `pack` or scratch has made a buffer large."""
+        return self._start(inputs, shape, conditions, may_queue=True)
+
+    def _start(self, inputs: Mapping[str, Input], shape: Shape, conditions: Conditions, *, may_queue: bool) -> Started:
         common = self._common_arguments(shape)
         packed = self._pack(inputs, shape)
         placed, layouts = self._place_operands(packed, shape, conditions)
+        buffers = {each.name: each for each in placed.values()}
+        self._buffers.send(buffers.values())
         scratch: list[Placed] = []
 
         def new_scratch(nbytes: int) -> Any:
-            scratch.append(self._place_scratch(len(scratch), nbytes, conditions))
+            new = self._place_scratch(len(scratch), nbytes, conditions)
+            scratch.append(new)
+            buffers[new.name] = new
+            self._buffers.send([new])
             if self.may_allocate:
                 # Such code may also use any stream, while an image's launches wait for ours.
                 self.device.synchronize()
-            return self._operand(scratch[-1].buffer.block, scratch[-1].layout)
+            return self._operand(new.buffer.block, new.layout)
 
         operands = {name: self._operand(placed[name].buffer.block, layout) for name, layout in layouts.items()}
         schedule = conditions.order if isinstance(conditions.order, Schedule) else None
         # Unmapped pages show a stray load by themselves, and their control must not pass by other means.
         checked = {} if self.device.info.has_unmapped_pages else placed
         scheduled = self.scheduling.calling(schedule, checked) if self.scheduling else contextlib.nullcontext()
-        with scheduled, self._launching(shape, conditions):
+        with scheduled, self._launching(shape, conditions, is_behind_others=self._queued > 0):
             returned = self._call({**packed, **common, **operands, "scratch": new_scratch}, shape, conditions)
+            wait = self._buffers.fetch(buffers.values())
+            finish = partial(self._result, placed, layouts, buffers, scratch, returned)
+            if not may_queue or any(each.buffer.mirror is None for each in buffers.values()):
+                wait()
+                if not self._queued:
+                    return Started(finish)
+                # To explain one of those in front of it, its buffers may be used again.
+                kept = finish().kept()
+                return Started(lambda: kept)
+        self._queued += 1
+
+        def wait_in_turn() -> None:
+            self._queued -= 1
+            with self._launching(shape, conditions):
+                wait()
+
+        return Started(finish, wait_in_turn)
+
+    def _result(
+        self,
+        placed: Mapping[str, Placed],
+        layouts: Mapping[str, Layout],
+        buffers: dict[str, Placed],
+        scratch: list[Placed],
+        returned: dict[str, Stored],
+    ) -> LaunchResult:
+        """Check the memory around a launch that has ended, and take its outputs."""
         outputs, inplace = [name for name in self.kernel.output_buffers if name in placed], self.kernel.inplace
-        buffers = {each.name: each for each in (*placed.values(), *scratch)}
         writable = {*outputs, *inplace.values(), *self.kernel.overwritten, *(each.name for each in scratch)}
-        for each in buffers.values():
-            each.buffer.start_reading()
         for name, each in buffers.items():
             each.check(writable=name in writable)
         stored = {name: placed[name].stored(layouts[name]) for name in outputs}
@@ -267,7 +258,10 @@ class Harness(ABC):
 
     @abstractmethod
     def _call(self, arguments: Mapping[str, Any], shape: Shape, conditions: Conditions) -> dict[str, Stored]:
-        """Run the launcher to its end on the device, and return the outputs that have no buffer of ours."""
+        """Run the launcher, and return the outputs that have no buffer of ours.
+
+        Only work on the device's own queue may still be running afterwards.
+        """
 
     @abstractmethod
     def _alignment(self) -> int:
@@ -304,7 +298,9 @@ class Harness(ABC):
         """Do the same for `pack`."""
         return contextlib.nullcontext()
 
-    def _launching(self, shape: Shape, conditions: Conditions) -> contextlib.AbstractContextManager[None]:
+    def _launching(
+        self, shape: Shape, conditions: Conditions, *, is_behind_others: bool = False
+    ) -> contextlib.AbstractContextManager[None]:
         """Tell the heartbeat where we are. Beside an unmapped page, a death is an access out of bounds."""
         where, reason = f"at {self.kernel.describe(shape)}", "crash"
         if declared := [layout for layout in conditions.layouts if layout != FLUSH]:
@@ -317,6 +313,8 @@ class Harness(ABC):
             where += f", {OVERSIZED}"
         if conditions.placement is not Placement.GUARDED:
             where, reason = f"{where}, with each buffer {conditions.placement.value}", "out-of-bounds"
+        if is_behind_others:
+            where += ", or in a launch that is queued before it"
         advice = OVERSIZED_ADVICE if conditions.is_oversized else edge_advice(self.kernel, shape)
         return self._heartbeat.launching(where, reason, advice, is_timed=not conditions.is_oversized)
 

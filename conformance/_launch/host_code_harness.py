@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from kernelgate._declare.kernel import Kernel
-from kernelgate._launch.harness import Conditions, KernelNames, LaunchResult, by_output
+from kernelgate._launch.harness import KernelNames, by_output
 from kernelgate._launch.heartbeat import Heartbeat
 from kernelgate._launch.image_harness import source_digests
+from kernelgate._launch.launches import Conditions, LaunchResult
 from kernelgate._launch.library_harness import LibraryHarness
 from kernelgate.references._protocol import Shape
 from kernelgate.runners._api.host_code import HostLaunch, LibraryDevice

@@ -14,9 +14,10 @@ from kernelgate._declare.kernel import Kernel
 from kernelgate._declare.packing import output_arrays, packed_inputs
 from kernelgate._launch.buffers import Layout
 from kernelgate._launch.edge_shapes import edge_advice
-from kernelgate._launch.harness import Conditions, Harness, KernelNames, user_code
+from kernelgate._launch.harness import Harness, KernelNames, user_code
 from kernelgate._launch.heartbeat import Heartbeat
 from kernelgate._launch.launcher_image import Launch, LauncherImage
+from kernelgate._launch.launches import Conditions
 from kernelgate._launch.outputs import Stored
 from kernelgate._launch.thread_order import Order, Reordering, reordering_for
 from kernelgate._launch.traced_tensor_maps import encoding_by
@@ -27,6 +28,7 @@ from kernelgate.references._protocol import Shape
 from kernelgate.runners._api import tensor_maps
 from kernelgate.runners._api.device import Function, Image, ImageDevice, Traced
 from kernelgate.runners._api.limits import require_fit, with_room
+from kernelgate.runners._api.rows import LEAST_BYTES
 from kernelgate.runners._compilers.cache import default_folder
 from kernelgate.runners._errors import KernelFaultError
 from kernelgate.runners._memory.guarded import HUGE
@@ -93,6 +95,12 @@ class ImageHarness(Harness):
             with self._tracing_tensor_maps():
                 self._launcher({**packed, **common, **operands, "scratch": scratch})
         return launches
+
+    def can_queue(self, shape: Shape, conditions: Conditions) -> bool:
+        # A schedule is set and read back around each call.
+        if self.device.mirrors is None or conditions.order is not None or self.device.info.has_unmapped_pages:
+            return False
+        return all(each.nbytes(shape) < LEAST_BYTES for each in self.kernel.op.operands.values())
 
     @contextlib.contextmanager
     def watching(self, watcher: Callable[[Source, Launch], None]) -> Iterator[None]:
@@ -180,10 +188,12 @@ class ImageHarness(Harness):
         try:
             with user_code():
                 self._launcher(arguments)
+        except BaseException:
+            # What it has launched by now may fault, and must not run on while its buffers are used again.
+            self.device.synchronize()
+            raise
         finally:
             self._conditions = None
-            # Also after a refusal, so that no launch is still running when its buffers are used again.
-            self.device.synchronize()
         return {}
 
     def _scratch_in_advance(self, allocate: Callable[[int], Any], shape: Shape) -> Callable[[int], Any]:

@@ -9,8 +9,9 @@ from typing import Any
 from kernelgate._declare.kernel import Kernel, NamedCall
 from kernelgate._declare.options import Refused
 from kernelgate._launch.buffers import FLUSH
-from kernelgate._launch.harness import Conditions, Harness, KernelNames, LaunchResult, user_code
+from kernelgate._launch.harness import Harness, KernelNames, user_code
 from kernelgate._launch.heartbeat import Heartbeat
+from kernelgate._launch.launches import Conditions, LaunchResult
 from kernelgate._launch.outputs import Stored
 from kernelgate.receipts._format.math_flags import fast_math_flags
 from kernelgate.references._protocol import Shape

@@ -10,8 +10,9 @@ import numpy as np
 
 from kernelgate._declare.kernel import Kernel
 from kernelgate._launch.buffers import Layout, row_count
-from kernelgate._launch.harness import Conditions, Harness, by_output, user_code
+from kernelgate._launch.harness import Harness, by_output, user_code
 from kernelgate._launch.heartbeat import Heartbeat
+from kernelgate._launch.launches import Conditions
 from kernelgate._launch.native_watch import NativeWatch
 from kernelgate._launch.outputs import Stored, StoredRows
 from kernelgate.receipts._format.digest import sha256_of

@@ -18,8 +18,9 @@ from kernelgate._declare.kernel import Kernel
 from kernelgate._gates.table import GATE_RECORDS
 from kernelgate._judge.check import CheckContext, Finding, GateResult
 from kernelgate._judge.request import Behaviour, CheckReply, Probe, Request, Settings, Sibling
-from kernelgate._launch.harness import Conditions, Harness
+from kernelgate._launch.harness import Harness
 from kernelgate._launch.heartbeat import Heartbeat
+from kernelgate._launch.launches import Conditions
 from kernelgate._run.trials import DeclarationSearch
 from kernelgate.receipts._format.outcomes import Outcome
 from kernelgate.receipts._progress import Status

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -178,19 +178,28 @@ class Block(ABC):
     def read(self, offset: int, nbytes: int) -> Array:
         """Return bytes, which may be a view that the next launch changes."""
 
-    def staging(self) -> tuple[Array, Callable[[], object]] | None:
-        """Return host memory for all of it, guards included, and a function that starts to copy that to the device.
 
-        A small block has this where each call and each wait costs more than its bytes do.
+#: A block, and host memory for all of it, guards included.
+Mirror = tuple[Block, Array]
+
+
+class Mirrors(ABC):
+    """Copies a GPU's small blocks whole, since there each call and each wait costs more than their bytes do."""
+
+    @abstractmethod
+    def memory_for(self, block: Block) -> Array:
+        """Return host memory for one launch's copy of a block."""
+
+    @abstractmethod
+    def send(self, mirrors: Sequence[Mirror]) -> None:
+        """Queue the copies to the device."""
+
+    @abstractmethod
+    def fetch(self, mirrors: Sequence[Mirror]) -> Callable[[], None]:
+        """Queue the copies back, and return a function that waits for them and for all that was queued before.
+
+        That function raises `DeviceLostError` if the device was lost before the copies ended.
         """
-        return None
-
-    def start_reading(self) -> Callable[[], Array]:
-        """Start to copy all of it, guards included, and return a function that waits for those bytes.
-
-        A GPU can then copy all the small buffers of a launch, and be waited for once.
-        """
-        return partial(self.read, -self.before, self.before + self.nbytes + self.after)
 
 
 class Address(int):
@@ -341,6 +350,11 @@ class Device(ABC):
         return None
 
     @cached_property
+    def mirrors(self) -> Mirrors | None:
+        """What copies small blocks, if the device has a quicker way than `Block.write` and `Block.read`."""
+        return None
+
+    @cached_property
     def poison_shared(self) -> SharedPoison | None:
         """The function that poisons shared memory, if the device keeps that for the next launch."""
         return None
@@ -351,7 +365,7 @@ class Device(ABC):
 
     def leave_to_sanitizer(self) -> None:
         """Stop what would disturb a sanitizer that has this process to itself."""
-        self.poison_shared = None
+        self.poison_shared = self.mirrors = None
 
     def all_capabilities(self) -> frozenset[Capability]:
         """Find all that it can do. This launches a kernel, to see whether shared memory keeps a poison."""

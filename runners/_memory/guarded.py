@@ -1,7 +1,6 @@
 """Buffers whose surroundings are poisoned before a launch and checked after it."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,45 +47,41 @@ ZERO = Poison("zero", 0, varies=False)
 
 
 class GuardedBuffer:
-    """A block whose guard zones are poisoned, and can be checked. `slot` picks its variant of each poison."""
+    """A block whose guard zones are poisoned, and can be checked. `slot` picks its variant of each poison.
 
-    def __init__(self, block: Block, slot: int) -> None:
+    With a `mirror`, it writes and reads only that copy of the block, which the caller sends and fetches.
+    """
+
+    def __init__(self, block: Block, slot: int, mirror: Array | None = None) -> None:
         self.block = block
+        self.mirror = mirror
         self._slot = slot
         self.poison_word = NAN.word
-        self._host_copy: Array | None = None
-        self._reading: Callable[[], Array] | None = None
+        self._host_copy = mirror
 
     def load(self, poison: Poison, data: Array) -> None:
         """Write some bytes from the start, and poison the rest and both guards."""
-        block = self.block
-        if block.nbytes <= _SMALL_BYTES and (staging := block.staging()):
-            whole, send = staging
-            self._begin(poison)
-            pattern, end = _guard_array(self.poison_word), block.before + data.size
-            whole[: block.before] = pattern[: block.before]
-            whole[block.before : end] = data
-            whole[end:] = pattern[end % 2 :][: whole.size - end]
-            send()
+        if (mirror := self.mirror) is None:
+            self.prepare(poison, data.size)
+            if data.size:
+                self.block.write(0, data)
             return
-        self.prepare(poison, data.size)
-        if data.size:
-            block.write(0, data)
+        self.poison_word = poison.word_for(self._slot)
+        start, words = self.block.before, mirror[: mirror.size & -2].view(np.uint16)
+        words[: start // 2] = words[(start + data.size) // 2 :] = self.poison_word
+        if mirror.size % 2:
+            mirror[-1] = self.poison_word & 0xFF
+        mirror[start : start + data.size] = data
 
     def prepare(self, poison: Poison, filled: int) -> None:
         """Poison both guards, and the buffer past the `filled` bytes that the caller writes next."""
-        self._begin(poison)
+        self.poison_word, self._host_copy = poison.word_for(self._slot), None
         start, end = -self.block.before, self.block.nbytes + self.block.after
         if filled > _SMALL_BYTES:
             self._poison(start, 0)
             self._poison(filled, end)
         else:
             self._poison(start, end)  # For a small buffer, one fill is quicker than two.
-
-    def start_reading(self) -> None:
-        """Begin the copy that the checks after a launch need."""
-        if self.block.nbytes <= _SMALL_BYTES:
-            self._reading = self.block.start_reading()
 
     def contents(self) -> Array:
         return self._read(0, self.block.nbytes)
@@ -100,17 +95,13 @@ class GuardedBuffer:
         before = self._first_written(-block.before, block.before)
         return None if before is None else f"{block.before - before} bytes before its start"
 
-    def _begin(self, poison: Poison) -> None:
-        self.poison_word = poison.word_for(self._slot)
-        self._host_copy = self._reading = None
-
     def _read(self, offset: int, nbytes: int) -> Array:
         """Return bytes of the block. Each copy from a GPU is costly, so a small block is copied once, in full."""
         block = self.block
-        if block.nbytes > _SMALL_BYTES:
-            return block.read(offset, nbytes)
         if self._host_copy is None:
-            self._host_copy = (self._reading or block.start_reading())()
+            if block.nbytes > _SMALL_BYTES:
+                return block.read(offset, nbytes)
+            self._host_copy = block.read(-block.before, block.before + block.nbytes + block.after)
         return self._host_copy[block.before + offset : block.before + offset + nbytes]
 
     def _poison(self, start: int, end: int) -> None:
@@ -127,7 +118,7 @@ class GuardedBuffer:
             self.block.fill_words(start, (end - start) // 2, self.poison_word)
 
     def _poison_byte(self, offset: int) -> None:
-        self.block.write(offset, _guard_array(self.poison_word)[offset % 2 :][:1])
+        self.block.write(offset, np.frombuffer(_guard_pattern(self.poison_word), np.uint8, 1, offset % 2))
 
     def _first_written(self, offset: int, nbytes: int) -> int | None:
         """Return the index of the first byte of a guard that is no longer poison."""
@@ -139,12 +130,8 @@ class GuardedBuffer:
 
 @functools.cache
 def _guard_pattern(word: int) -> bytes:
-    """Return a word repeated for longer than any small block and one of its guards."""
+    """Return a word repeated for longer than any guard."""
     return word.to_bytes(2, "little") * (MOST_GUARD_BYTES + 16)
-
-
-def _guard_array(word: int) -> Array:
-    return np.frombuffer(_guard_pattern(word), np.uint8)
 
 
 def as_bytes(array: Array) -> Array:

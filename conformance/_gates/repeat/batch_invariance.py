@@ -1,6 +1,7 @@
 """The part of gate 2 for `batch_invariant`: a row has the same bits in every batch."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -10,8 +11,9 @@ from kernelgate._inputs.input_sets import InputSpec
 from kernelgate._inputs.shapes import power_of_two_sizes, size_sweep
 from kernelgate._judge.bitwise import element_name, first_unequal
 from kernelgate._judge.check import CheckContext, Finding
+from kernelgate._judge.queue import Queued, run_each
 from kernelgate._judge.schedule import launch_cost
-from kernelgate._launch.harness import Conditions
+from kernelgate._launch.launches import Conditions
 from kernelgate._launch.outputs import Stored
 from kernelgate.receipts._text import counted
 from kernelgate.references._formats import Array
@@ -49,38 +51,41 @@ class _Rows:
         self._first_outputs: dict[str, Array] = {}
         #: The size of each row's first batch, or 0 while it has had none.
         self._first_sizes = np.zeros(self._count, int)
+        #: The batch sizes at which a launch was refused or faulted.
+        self._stopped_sizes: set[int] = set()
+        self._compared = 0
 
     def compare_batches(self) -> int:
         """Launch each batch size, largest first, and return how many batches were compared."""
+        run_each(self._context, self._batches(), self._compare_batch)
+        return self._compared
+
+    def _batches(self) -> Iterator[Queued]:
         kernel, dim = self._context.kernel, self._dim
         sizes = {*size_sweep(kernel, dim), *power_of_two_sizes(kernel, dim), *(shape[dim] for shape in kernel.served)}
-        batches = 0
         for size in sorted(sizes, reverse=True):
             shape = {**self._served, dim: size}
             if not self._context.can_hold(shape):
                 continue
             affordable = int(_COST_FOR_EACH_SIZE / launch_cost(kernel, shape))
             for launch in range(max(1, min(math.ceil(self._count / size), affordable))):
+                if size in self._stopped_sizes:
+                    break
                 # The shift puts each row at another index than it had in the other sizes.
                 rows = (size % 7 + launch * size + np.arange(size)) % self._count
-                if not self._compare_batch(shape, rows):
-                    break
-                batches += 1
-        return batches
+                yield Queued(Case(self._input_set, shape, {dim: rows}), Conditions())
 
-    def _compare_batch(self, shape: Shape, rows: Array) -> bool:
-        """Launch the unique rows that `rows` numbers, and compare every output. Return whether the launch ran."""
-        context = self._context
-        if context.finished:
-            return False
-        result = context.run(Case(self._input_set, shape, {self._dim: rows}), Conditions())
+    def _compare_batch(self, queued: Queued) -> None:
+        """Compare every output of a launch with what its rows first gave."""
+        rows, result = queued.case.indices[self._dim], self._context.run(*queued)
         if result is None:
-            return False
+            self._stopped_sizes.add(len(rows))
+            return
+        self._compared += 1
         is_new = self._first_sizes == 0
         self._first_sizes[rows[is_new[rows]]] = len(rows)
         for name, stored in result.stored.items():
-            self._compare_output(name, stored, shape, rows, is_new)
-        return True
+            self._compare_output(name, stored, queued.case.shape, rows, is_new)
 
     def _compare_output(self, name: str, stored: Stored, shape: Shape, rows: Array, is_new: Array) -> None:
         """Keep the outputs of the rows that are new, and compare all with those that were kept."""

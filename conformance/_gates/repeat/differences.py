@@ -13,7 +13,8 @@ from kernelgate._inputs.cases import Case
 from kernelgate._judge.bitwise import Difference, first_unequal
 from kernelgate._judge.check import CheckContext, Finding
 from kernelgate._judge.compare import holds_poison
-from kernelgate._launch.harness import Conditions, LaunchResult
+from kernelgate._judge.queue import Queued, run_each
+from kernelgate._launch.launches import Conditions, LaunchResult, Started
 from kernelgate._launch.thread_order import Order
 from kernelgate.runners._api.device import Placement
 from kernelgate.runners._memory.guarded import NAN
@@ -52,7 +53,7 @@ class Comparer:
         #: A case to launch before each launch that has a schedule.
         self.decoy: Case | None = None
 
-    def run(self, case: Case, conditions: Conditions) -> LaunchResult | None:
+    def run(self, case: Case, conditions: Conditions, started: Started | None = None) -> LaunchResult | None:
         """Launch a case. Return None if the check is finished, or the launch was refused or faulted."""
         if self._context.finished:
             return None
@@ -61,13 +62,26 @@ class Comparer:
             if self._context.finished:
                 return None
         self.launches += 1
-        return run_with_reproducer(self._context, case, conditions)
+        return run_with_reproducer(self._context, case, conditions, started)
+
+    def compare_each(self, case: Case, baseline: LaunchResult, each: Iterable[Conditions]) -> None:
+        """Do as `compare` does for several conditions, whose launches may be queued together."""
+        launches = (Queued(case, conditions) for conditions in each)
+        run_each(
+            self._context, launches, lambda queued: self.compare(case, baseline, queued.conditions, queued.started)
+        )
 
     def compare(
-        self, case: Case, baseline: LaunchResult, conditions: Conditions, *, after_other_inputs: bool = False
+        self,
+        case: Case,
+        baseline: LaunchResult,
+        conditions: Conditions,
+        started: Started | None = None,
+        *,
+        after_other_inputs: bool = False,
     ) -> None:
         """Launch a case under `conditions`, and add a finding for each output that differs from `baseline`."""
-        context, result = self._context, self.run(case, conditions)
+        context, result = self._context, self.run(case, conditions, started)
         if result is None:
             return
         differences = _differences(baseline, result)

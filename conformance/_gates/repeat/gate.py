@@ -16,7 +16,8 @@ from kernelgate._inputs.cases import Case
 from kernelgate._inputs.shapes import all_shapes
 from kernelgate._judge.check import CheckContext, GateResult
 from kernelgate._judge.schedule import launch_cost, one_case
-from kernelgate._launch.harness import Conditions, Harness, LaunchResult
+from kernelgate._launch.harness import Harness
+from kernelgate._launch.launches import Conditions, LaunchResult
 from kernelgate._launch.thread_order import Order
 from kernelgate.receipts._format.outcomes import Outcome
 from kernelgate.receipts._text import counted
@@ -150,8 +151,7 @@ class _Repeats:
         del first
 
         cost, is_served = launch_cost(kernel, shape), shape in kernel.served
-        for conditions in self._conditions(cost, is_served=is_served):
-            comparer.compare(case, baseline, conditions)
+        comparer.compare_each(case, baseline, self._conditions(cost, is_served=is_served))
         self._try_schedules(case, baseline, is_thorough=is_thorough or (is_served and cost <= _LARGE_COST))
         if earlier_scratch:
             comparer.compare(case, baseline, Conditions(stale_scratch=earlier_scratch))
@@ -192,9 +192,7 @@ class _Repeats:
         for turn in range(min(_MOST_CANCELLING_CASES, math.ceil(_CANCELLING_BUDGET / launch_cost(kernel, shape)))):
             case = one_case(kernel, shape, pattern_sets.cancelling(kernel), self._context.seed + turn)
             if first := self._comparer.run(case, Conditions()):
-                baseline = first.kept()
-                for conditions in others:
-                    self._comparer.compare(case, baseline, conditions)
+                self._comparer.compare_each(case, first.kept(), others)
 
     @property
     def _orders(self) -> tuple[Order, ...]:

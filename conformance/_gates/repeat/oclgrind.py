@@ -55,9 +55,9 @@ from kernelgate._declare.options import Refused
 from kernelgate._gates.repeat import oclgrind_shapes
 from kernelgate._gates.repeat.race_check import RaceCheck
 from kernelgate._judge.check import CheckContext, Finding
-from kernelgate._launch.harness import Conditions
 from kernelgate._launch.image_harness import ImageHarness
 from kernelgate._launch.launcher_image import Launch
+from kernelgate._launch.launches import Conditions
 from kernelgate.receipts._format.metrics import RaceState
 from kernelgate.receipts._text import counted
 from kernelgate.references._protocol import Shape

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from kernelgate._judge.check import CheckContext, Finding
 from kernelgate._judge.schedule import launch_cost
-from kernelgate._launch.harness import Conditions
+from kernelgate._launch.launches import Conditions
 from kernelgate.references._protocol import Shape
 
 # A launcher may take turns among several buffers, so as many calls follow as these allow.

@@ -3,7 +3,7 @@
 from kernelgate._inputs.shapes import all_shapes, size_sweep
 from kernelgate._judge.check import CheckContext, GateResult
 from kernelgate._judge.schedule import launch_cost
-from kernelgate._launch.harness import Conditions
+from kernelgate._launch.launches import Conditions
 from kernelgate.receipts._format.outcomes import Outcome
 
 _COMFORTABLE_COST = 1 << 15

@@ -9,7 +9,7 @@ from kernelgate._inputs.cases import Case
 from kernelgate._judge.check import CheckContext
 from kernelgate._judge.compare import Mismatch
 from kernelgate._judge.outputs import Judge
-from kernelgate._launch.harness import Conditions, LaunchResult, StreamMode
+from kernelgate._launch.launches import Conditions, LaunchResult, StreamMode
 from kernelgate.runners._errors import KernelFaultError
 
 _SUMMARIES: dict[StreamMode, str] = {

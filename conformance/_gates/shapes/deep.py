@@ -11,7 +11,7 @@ from kernelgate._gates.sweep import Sweep
 from kernelgate._inputs import pattern_sets
 from kernelgate._inputs.cases import Case
 from kernelgate._inputs.input_sets import InputSpec
-from kernelgate._launch.harness import Conditions
+from kernelgate._launch.launches import Conditions
 from kernelgate.receipts._text import counted
 from kernelgate.references._formats import Array
 from kernelgate.references._protocol import Shape

@@ -21,7 +21,7 @@ from kernelgate._inputs.input_sets import plan_specs
 from kernelgate._inputs.shapes import edge_shapes, empty_shapes, power_of_two_shapes
 from kernelgate._judge.check import CheckContext, Finding, GateResult
 from kernelgate._judge.schedule import Budget, Effort, launch_cost
-from kernelgate._launch.harness import Conditions
+from kernelgate._launch.launches import Conditions
 from kernelgate.receipts._format.outcomes import Outcome
 from kernelgate.receipts._progress import Status
 from kernelgate.references._protocol import STEP_WORK

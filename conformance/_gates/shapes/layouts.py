@@ -9,7 +9,7 @@ from kernelgate._gates.sweep import Sweep
 from kernelgate._inputs.cases import Case
 from kernelgate._inputs.shapes import all_shapes
 from kernelgate._judge.schedule import launch_cost
-from kernelgate._launch.harness import Conditions
+from kernelgate._launch.launches import Conditions
 
 # In units of `launch_cost`.
 _MOST_COST = 1 << 24

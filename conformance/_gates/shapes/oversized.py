@@ -14,8 +14,8 @@ from kernelgate._judge.check import GateResult
 from kernelgate._judge.host_memory import INDEX_BYTES, operand_bytes
 from kernelgate._judge.schedule import launch_cost
 from kernelgate._launch.edge_shapes import OVERSIZED, OVERSIZED_ADVICE
-from kernelgate._launch.harness import Conditions
 from kernelgate._launch.image_harness import ImageHarness
+from kernelgate._launch.launches import Conditions
 from kernelgate.references._protocol import Shape
 from kernelgate.runners._api.device import Triple
 from kernelgate.runners._errors import KernelFaultError

@@ -7,7 +7,7 @@ from kernelgate._inputs.cases import Case
 from kernelgate._judge.bitwise import first_unequal
 from kernelgate._judge.check import Finding
 from kernelgate._judge.schedule import one_case
-from kernelgate._launch.harness import Conditions, LaunchResult
+from kernelgate._launch.launches import Conditions, LaunchResult
 from kernelgate.receipts._text import counted
 from kernelgate.runners._errors import KernelFaultError
 

@@ -16,7 +16,7 @@ from kernelgate._inputs import pattern_sets
 from kernelgate._inputs.cases import Case, gather
 from kernelgate._judge.check import CheckContext, Finding
 from kernelgate._judge.schedule import Budget, Effort, schedule
-from kernelgate._launch.harness import Conditions
+from kernelgate._launch.launches import Conditions
 from kernelgate.receipts._format.severities import Severity
 from kernelgate.references._formats import F32, Array, decode
 from kernelgate.references._protocol import Expected, Shape

@@ -21,7 +21,7 @@ from kernelgate._inputs.shapes import size_sweep
 from kernelgate._judge.check import CheckContext, Finding
 from kernelgate._judge.compare import Distinct, judge
 from kernelgate._judge.schedule import launch_cost
-from kernelgate._launch.harness import Conditions
+from kernelgate._launch.launches import Conditions
 from kernelgate.receipts._format.severities import Severity
 from kernelgate.references._formats import Array
 from kernelgate.references._protocol import Expected, Shape

@@ -13,7 +13,7 @@ import numpy as np
 from kernelgate._failures.hypotheses import narrower_accumulators
 from kernelgate._gates.sweep import Sweep
 from kernelgate._inputs.cases import Case, gather
-from kernelgate._launch.harness import LaunchResult
+from kernelgate._launch.launches import LaunchResult
 from kernelgate.references._formats import Array
 from kernelgate.references._protocol import SUM_STRUCTURES, Expected, NarrowSum, Offloaded
 

@@ -21,6 +21,7 @@ from kernelgate.runners._api.device import (
     Geometry,
     Image,
     Limits,
+    Mirrors,
     Parameter,
     Placement,
     Pointer,
@@ -33,6 +34,7 @@ from kernelgate.runners._compilers import cuda, nvrtc
 from kernelgate.runners._compilers.templates import instantiate
 from kernelgate.runners._drivers.cuda import attributes, releases
 from kernelgate.runners._drivers.cuda.memory import CudaBlock, call
+from kernelgate.runners._drivers.cuda.mirrors import CudaMirrors
 from kernelgate.runners._drivers.cuda.modules import function_resources, load_module
 from kernelgate.runners._drivers.cuda.scheduler import CudaScheduler
 from kernelgate.runners._drivers.cuda.streams import CudaStream
@@ -40,6 +42,7 @@ from kernelgate.runners._drivers.gpu import GpuDevice, GpuFunction
 from kernelgate.runners._errors import KernelFaultError, UnavailableError
 from kernelgate.runners._images import symbols as cuda_symbols
 from kernelgate.runners._images.reading import ptx_modules
+from kernelgate.runners._memory.own_kernels import own_kernels
 from kernelgate.runners._sources.sources import CUDA_SUFFIXES, Source
 
 _SHARED_BYTES_WITHOUT_OPT_IN = 48 * 1024
@@ -110,6 +113,12 @@ class CudaDevice(GpuDevice):
 
     def synchronize(self) -> None:
         call(driver.cuCtxSynchronize)
+
+    @cached_property
+    def mirrors(self) -> Mirrors | None:
+        (copy_blocks,) = own_kernels(self, "mirrors.cu", "copy_blocks")
+        assert copy_blocks.original is not None
+        return CudaMirrors(copy_blocks.original)
 
     def hold_launches(self) -> None:
         CudaStream(CudaFunction.stream).hold()

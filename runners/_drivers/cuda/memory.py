@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import weakref
-from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,11 +11,12 @@ from cuda.bindings import driver
 from kernelgate.references._formats import Array
 from kernelgate.runners._api.device import MOST_GUARD_BYTES, Block, Placement, guard_bytes
 from kernelgate.runners._api.limits import round_up
+from kernelgate.runners._api.rows import LEAST_BYTES
 from kernelgate.runners._errors import DeviceLostError
 
-# Enough for a small block and its guards.
-_PINNED_BYTES = 3 * MOST_GUARD_BYTES
-_FOR_ALL_DEVICES = driver.CU_MEMHOSTALLOC_PORTABLE
+# Enough for any block that has a mirror, and its guards.
+_SMALL_BYTES = LEAST_BYTES + 2 * MOST_GUARD_BYTES
+_MOST_COPIED_WORDS = MOST_GUARD_BYTES // 2
 
 
 def call(function: Any, *arguments: object) -> Any:
@@ -36,33 +36,29 @@ def libcuda() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
-class _Pinned:
-    """Host memory that a copy can fill while Python goes on. Allocating it is slow, so none is ever freed."""
-
-    _free: ClassVar[list[int]] = []
-
-    @classmethod
-    def take(cls) -> tuple[int, Array]:
-        """Return the address of `_PINNED_BYTES`, and those bytes. They are used again once no array views them."""
-        address = cls._free.pop() if cls._free else int(call(driver.cuMemHostAlloc, _PINNED_BYTES, _FOR_ALL_DEVICES))
-        memory = (ctypes.c_uint8 * _PINNED_BYTES).from_address(address)
-        weakref.finalize(memory, cls._free.append, address)
-        return address, np.ctypeslib.as_array(memory)
+def pinned(nbytes: int) -> int:
+    """Return the address of host memory that the GPU can use too. Allocating it is slow, so it is never freed."""
+    return int(call(driver.cuMemHostAlloc, nbytes, driver.CU_MEMHOSTALLOC_PORTABLE | driver.CU_MEMHOSTALLOC_DEVICEMAP))
 
 
 @functools.cache
-def _pinned_words(word: int) -> tuple[int, Array]:
-    address, data = _Pinned.take()
-    data.view(np.uint16).fill(word)
-    return address, data
+def _pinned_words(word: int) -> int:
+    address = pinned(2 * _MOST_COPIED_WORDS)
+    np.ctypeslib.as_array((ctypes.c_uint16 * _MOST_COPIED_WORDS).from_address(address)).fill(word)
+    return address
 
 
 class _Allocation:
-    def __init__(self, least: int) -> None:
-        # A sweep's sizes ascend, and each free waits for the device.
-        self.capacity = capacity = max(least, _PINNED_BYTES)
-        self.address = int(call(driver.cuMemAlloc, capacity))
-        weakref.finalize(self, driver.cuMemFree, self.address).atexit = False
+    """Each free waits for the device. So all small allocations have one size, and are kept for the next."""
+
+    #: By device.
+    _unused: ClassVar[dict[int, list[int]]] = {}
+
+    def __init__(self, least: int, device_index: int) -> None:
+        self.capacity = max(least, _SMALL_BYTES)
+        unused = self._unused.setdefault(device_index, []) if least <= _SMALL_BYTES else None
+        self.address = unused.pop() if unused else int(call(driver.cuMemAlloc, self.capacity))
+        weakref.finalize(self, driver.cuMemFree if unused is None else unused.append, self.address).atexit = False
 
 
 class _FencedAllocation:
@@ -107,9 +103,8 @@ class CudaBlock(Block):
         kept = recycled._allocation if isinstance(recycled, CudaBlock) else None
         is_fenced = placement is not Placement.GUARDED
         if kept is None or kept.capacity < whole or (is_fenced and not isinstance(kept, _FencedAllocation)):
-            kept = _FencedAllocation(whole, device_index) if is_fenced else _Allocation(whole)
+            kept = (_FencedAllocation if is_fenced else _Allocation)(whole, device_index)
         self._allocation: _Allocation | _FencedAllocation = kept
-        self._pinned: tuple[int, Array] | None = recycled._pinned if isinstance(recycled, CudaBlock) else None
         self.address = kept.address + self.before
         if placement is Placement.AT_END:
             self.address += kept.capacity - whole
@@ -118,9 +113,9 @@ class CudaBlock(Block):
         call(driver.cuMemcpyHtoD, self.address + offset, data.ctypes.data, data.size)
 
     def fill_words(self, offset: int, count: int, word: int) -> None:
-        if 2 * count <= _PINNED_BYTES:
+        if count <= _MOST_COPIED_WORDS:
             # A fill is a kernel, and among several processes each kernel waits for a turn. A copy does not.
-            call(driver.cuMemcpyHtoDAsync, self.address + offset, _pinned_words(word)[0], 2 * count, 0)
+            call(driver.cuMemcpyHtoDAsync, self.address + offset, _pinned_words(word), 2 * count, 0)
         else:
             call(driver.cuMemsetD16Async, self.address + offset, word, count, 0)
 
@@ -129,29 +124,3 @@ class CudaBlock(Block):
         if nbytes:
             call(driver.cuMemcpyDtoH, data.ctypes.data, self.address + offset, nbytes)
         return data
-
-    def staging(self) -> tuple[Array, Callable[[], object]] | None:
-        if (whole := self._pinned_whole()) is None:
-            return None
-        address, data = whole
-        return data, lambda: call(driver.cuMemcpyHtoDAsync, self.address - self.before, address, data.size, 0)
-
-    def start_reading(self) -> Callable[[], Array]:
-        if (whole := self._pinned_whole()) is None:
-            return super().start_reading()
-        address, data = whole
-        call(driver.cuMemcpyDtoHAsync, address, self.address - self.before, data.size, 0)
-
-        def wait() -> Array:
-            call(driver.cuStreamSynchronize, 0)
-            return data
-
-        return wait
-
-    def _pinned_whole(self) -> tuple[int, Array] | None:
-        """Return pinned memory for all of a small block and its guards, with its address."""
-        whole = self.before + self.nbytes + self.after
-        if not 0 < whole <= _PINNED_BYTES:
-            return None
-        address, pinned = self._pinned = self._pinned or _Pinned.take()
-        return address, pinned[:whole]

@@ -10,11 +10,20 @@ import numpy as np
 import torch
 
 from kernelgate.runners import _registry
-from kernelgate.runners._api.device import Block, Capability, Device, DeviceInfo, Limits, Placement, SharedPoison
+from kernelgate.runners._api.device import (
+    Block,
+    Capability,
+    Device,
+    DeviceInfo,
+    Limits,
+    Mirrors,
+    Placement,
+    SharedPoison,
+)
 from kernelgate.runners._api.host_code import LibraryDevice
 from kernelgate.runners._api.rows import HostRows, Rows
 from kernelgate.runners._api.scheduler import Scheduler
-from kernelgate.runners._drivers.torch.memory import TensorBlock, TensorRows, allocating, signed
+from kernelgate.runners._drivers.torch.memory import TensorBlock, TensorMirrors, TensorRows, allocating, signed
 from kernelgate.runners._drivers.torch.tensors import plain_tensors
 from kernelgate.runners._errors import DeviceLostError, KernelFaultError, UnavailableError
 from kernelgate.runners._memory.host import HostBlock
@@ -98,6 +107,10 @@ class TorchDevice(Device):
             return block.rows(count)
         assert isinstance(block, TensorBlock)
         return TensorRows(block.part(0, block.nbytes).view(count, -1))
+
+    @cached_property
+    def mirrors(self) -> Mirrors | None:
+        return TensorMirrors(self.synchronize) if self.handle.type == "cuda" else None
 
     @cached_property
     def poison_shared(self) -> SharedPoison | None:

@@ -2,14 +2,15 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property, partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import cast
 
 import numpy as np
 import torch
 
 from kernelgate.references._formats import Array
-from kernelgate.runners._api.device import Block, guard_bytes
+from kernelgate.runners._api.device import Block, Mirror, Mirrors, guard_bytes
 from kernelgate.runners._api.rows import Rows
 from kernelgate.runners._errors import is_out_of_memory
 
@@ -60,27 +61,36 @@ class TensorBlock(Block):
     def read(self, offset: int, nbytes: int) -> Array:
         return np.asarray(self.part(offset, nbytes).cpu().numpy())
 
-    def staging(self) -> tuple[Array, Callable[[], object]] | None:
-        if not self.storage.is_cuda:
-            return None
-        return self._pinned.numpy(), partial(self.storage.copy_, self._pinned, non_blocking=True)
-
-    def start_reading(self) -> Callable[[], Array]:
-        if not self.storage.is_cuda:
-            return super().start_reading()
-        self._pinned.copy_(self.storage, non_blocking=True)
-
-        def wait() -> Array:
-            torch.cuda.current_stream(self.storage.device).synchronize()
-            return np.asarray(self._pinned.numpy())
-
-        return wait
-
     @cached_property
-    def _pinned(self) -> torch.Tensor:
+    def pinned(self) -> torch.Tensor:
+        """Host memory for a copy of `storage`."""
         # Scratch is made within a launcher, and read outside its mode.
         with allocating(), torch.inference_mode(False):
             return torch.empty(self.storage.shape, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+
+class TensorMirrors(Mirrors):
+    """A block has the same mirror in every launch, since a PyTorch launcher is always waited for."""
+
+    def __init__(self, wait: Callable[[], None]) -> None:
+        self._wait = wait
+
+    def memory_for(self, block: Block) -> Array:
+        assert isinstance(block, TensorBlock)
+        return np.asarray(block.pinned.numpy())
+
+    def send(self, mirrors: Sequence[Mirror]) -> None:
+        for block in _blocks(mirrors):
+            block.storage.copy_(block.pinned, non_blocking=True)
+
+    def fetch(self, mirrors: Sequence[Mirror]) -> Callable[[], None]:
+        for block in _blocks(mirrors):
+            block.pinned.copy_(block.storage, non_blocking=True)
+        return self._wait
+
+
+def _blocks(mirrors: Sequence[Mirror]) -> list[TensorBlock]:
+    return [cast(TensorBlock, block) for block, _ in mirrors]
 
 
 class TensorRows(Rows):

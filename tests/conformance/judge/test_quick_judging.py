@@ -12,7 +12,7 @@ from kernelgate._judge.compare import Distinct, judge
 from kernelgate._judge.outputs import Judge
 from kernelgate._judge.request import Mutation, Request
 from kernelgate._judge.schedule import Budget, Effort, one_case, schedule
-from kernelgate._launch.harness import LaunchResult
+from kernelgate._launch.launches import LaunchResult
 from kernelgate._launch.outputs import Stored
 from kernelgate.references._formats import bits_of
 from kernelgate.references._intervals import offload

@@ -9,9 +9,9 @@ import pytest
 
 import kernelgate as kg
 from kernelgate._judge.request import Request, Targets
-from kernelgate._launch.harness import Conditions
 from kernelgate._launch.heartbeat import Heartbeat
 from kernelgate._launch.image_harness import ImageHarness
+from kernelgate._launch.launches import Conditions
 from kernelgate.runners._api.device import (
     DeviceArray,
     DeviceInfo,

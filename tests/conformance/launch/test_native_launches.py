@@ -6,8 +6,8 @@ from unittest.mock import Mock
 
 import pytest
 
-from kernelgate._launch.harness import Conditions
 from kernelgate._launch.heartbeat import Heartbeat
+from kernelgate._launch.launches import Conditions
 from kernelgate._launch.schedules import Scheduling
 from kernelgate._launch.torch_harness import TorchHarness
 from kernelgate.runners._api.device import Geometry, Resources, Traced

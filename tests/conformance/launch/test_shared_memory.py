@@ -11,9 +11,9 @@ from kernelgate._inputs import pattern_sets
 from kernelgate._judge.check import CheckContext
 from kernelgate._judge.request import Request
 from kernelgate._judge.schedule import one_case
-from kernelgate._launch.harness import Conditions
 from kernelgate._launch.heartbeat import Heartbeat
 from kernelgate._launch.image_harness import ImageHarness
+from kernelgate._launch.launches import Conditions
 from kernelgate.runners._memory import shared_poison
 
 from support.projects import checker

@@ -14,9 +14,9 @@ from kernelgate._inputs import pattern_sets
 from kernelgate._judge.check import CheckContext
 from kernelgate._judge.schedule import one_case
 from kernelgate._launch.buffers import Buffers, Layout
-from kernelgate._launch.harness import Conditions
 from kernelgate._launch.heartbeat import Heartbeat
 from kernelgate._launch.image_harness import ImageHarness
+from kernelgate._launch.launches import Conditions
 from kernelgate._launch.outputs import StoredRows
 from kernelgate._launch.torch_harness import TorchHarness
 from kernelgate.runners._api.device import Placement
@@ -138,11 +138,17 @@ def test_an_operand_repeats_along_several_axes_and_one_odd_element_is_kept(devic
 
 @pytest.mark.parametrize(("nbytes", "filled"), [(0, 0), (7, 3), (4096, 4096), (70_001, 70_000)])
 def test_a_buffer_is_loaded_with_poison_all_around_its_data(device, nbytes, filled):
-    buffer = GuardedBuffer(device.allocate(nbytes, Placement.GUARDED, 128, None), 3)
-    data, wanted = np.arange(filled).astype(np.uint8), HUGE.pattern(3, nbytes)
+    data, wanted = np.arange(filled).astype(np.uint8), HUGE.pattern(0, nbytes)
     wanted[:filled] = data
-    buffer.load(HUGE, data)
-    assert (buffer.guard_overwrite(), buffer.contents().tobytes()) == (None, wanted.tobytes())
+    buffers = Buffers(device)
+    placed = buffers.place("scratch", Layout.of((nbytes,), data.dtype), data, HUGE, Placement.GUARDED, 128)
+    buffers.send([placed])
+    on_device = GuardedBuffer(placed.buffer.block, 0)
+    on_device.poison_word = placed.buffer.poison_word
+    assert (on_device.guard_overwrite(), on_device.contents().tobytes()) == (None, wanted.tobytes())
+    placed.buffer.block.write(nbytes, np.zeros(1, np.uint8))
+    buffers.fetch([placed])()
+    assert placed.buffer.guard_overwrite() == "just past its end"
 
 
 def test_a_right_output_is_judged_without_coming_to_the_host(project, device):
