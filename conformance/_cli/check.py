@@ -33,7 +33,7 @@ from kernelgate._judge.request import Settings
 from kernelgate._problems import files
 from kernelgate._problems.job import Job
 from kernelgate._project.settings import InputError
-from kernelgate._run.worker import Worker
+from kernelgate._run.worker import Worker, control_workers
 from kernelgate.receipts._format.outcomes import Verdict
 from kernelgate.receipts._progress import Progress
 from kernelgate.receipts._render.escaping import one_line
@@ -106,8 +106,12 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError(f"{arguments.solution} has no ModelNew; name the problem first, and then the solution")
     if arguments.solution.samefile(arguments.problem):
         raise InputError("the solution needs a file of its own, since the problem runs in this process")
-    with contextlib.closing(Worker("kernelgate._problems.worker", Settings(arguments.seed))) as worker:
-        # Both processes take seconds to import PyTorch.
+    settings = Settings(arguments.seed, timeout=arguments.timeout)
+    with (
+        contextlib.closing(Worker("kernelgate._problems.worker", settings)) as worker,
+        control_workers(settings) as others,
+    ):
+        # Each process takes seconds to import PyTorch.
         worker.start()
         from kernelgate._problems.run import check_solution, verdict_of
 
@@ -117,7 +121,7 @@ def run(arguments: argparse.Namespace) -> int:
         if not arguments.json:
             print_lines(_heading(job, arguments.max_elements))
             sys.stdout.flush()
-        report = check_solution(worker, job, arguments.solution, arguments.timeout, progress)
+        report = check_solution(worker, others, job, arguments.solution, arguments.timeout, progress)
     verdict = verdict_of(report)
     if arguments.json:
         print(json.dumps(_as_json(job, report, verdict), indent=2))

@@ -53,7 +53,6 @@ leading `::` and each `##[`, `##vso[` or `##teamcity[` is broken up by a space.
 """
 
 import contextlib
-import re
 import sys
 import time
 from collections.abc import Generator, Sequence
@@ -70,7 +69,6 @@ from kernelgate._plugin.recorder import Recorder
 from kernelgate._plugin.state import STATE, RunState
 
 _HAS_STARTED = pytest.StashKey[bool]()
-_IMPORTS_TORCH = re.compile(rb"^(import|from) torch\b", re.MULTILINE)
 
 
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
@@ -149,10 +147,14 @@ def pytest_collectstart(collector: pytest.Collector) -> None:
         return
     is_alone = not (config.stash[STATE].is_xdist_worker or getattr(config.option, "kg_is_child", False))
     if is_alone and not options.runs_nothing(config.option) and mentions_kernelgate(path):
-        from kernelgate._plugin.executor import CheckExecutor
+        from kernelgate._plugin.children import starting
 
         config.stash[_HAS_STARTED] = True
-        CheckExecutor.of(config).start_early(with_torch=bool(_IMPORTS_TORCH.search(path.read_bytes())))
+        if starting.uses_worker(config):
+            processes = starting.start_processes(config, path)
+            from kernelgate._plugin.executor import CheckExecutor
+
+            CheckExecutor.of(config).take_over(processes)
 
 
 def pytest_pycollect_makeitem(collector: pytest.Collector, name: str, obj: Any) -> list[pytest.Collector] | None:

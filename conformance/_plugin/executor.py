@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from kernelgate._declare.builtin_controls import runner_controls
 from kernelgate._declare.declared import Declared
 from kernelgate._declare.kernel import Kernel
 from kernelgate._gates.gate import Baseline
@@ -16,6 +17,7 @@ from kernelgate._judge.check import Finding
 from kernelgate._judge.request import CheckReply, Checks, Invocation, Probe, Request, Settings, Sibling
 from kernelgate._launch.heartbeat import Heartbeat
 from kernelgate._plugin import options
+from kernelgate._plugin.children import starting
 from kernelgate._plugin.collected import STARTED, observer_of, reads_of
 from kernelgate._plugin.imported_variables import Variables
 from kernelgate._plugin.placement import CheckPlacement
@@ -25,16 +27,16 @@ from kernelgate._plugin.torchrun import job_files
 from kernelgate._run.prebuilding import Planned, Prebuilding
 from kernelgate._run.results import CheckResult
 from kernelgate._run.sanitizers import sanitize, sanitizer_for, why_missing
-from kernelgate._run.worker import DeclinedError, Worker
+from kernelgate._run.worker import SHARED_BACKENDS, DeclinedError, Worker
+from kernelgate._run.worker_process import EXTRA_VARIABLES, WorkerProcess
 from kernelgate.receipts._progress import Progress, Status
 from kernelgate.receipts._render.status_lines import Display
-from kernelgate.runners._platform import available_bytes, own_cores
+from kernelgate.references._errors import DeclarationError
+from kernelgate.runners._registry import runner_named
 
 _EXECUTOR = pytest.StashKey["CheckExecutor"]()
-_MOST_WORKERS = 8
-# PyTorch kernels stay on the first worker, so the extra ones would get only the controls.
-_MOST_EXTRAS_WITH_TORCH = 4
-_BYTES_PER_WORKER = 3 << 30
+#: NVIDIA's driver makes one context at a time, so with more they would all be ready only with the last.
+OPENING_AT_ONCE = 3
 
 
 class CheckExecutor:
@@ -71,12 +73,8 @@ class CheckExecutor:
         self._spare_of: dict[tuple[Kernel, str], int | None] = {}
         self._prebuilding: Prebuilding | None = None
         self.baselines: dict[Baseline, CheckResult] = {}
-        may_have_extras = self.has_worker and not (xdist or workers_for_mutants or deep or self.settings.job_size)
-        workers = config.getoption("kg_workers") or min(
-            own_cores(), _MOST_WORKERS, available_bytes() // _BYTES_PER_WORKER
-        )
         #: How many more workers may run checks beside this one's.
-        self.most_extras = max(0, workers - 1) if may_have_extras else 0
+        self.most_extras = 0 if xdist or workers_for_mutants else starting.most_extras(config)
         self._started_early: list[Worker] = []
 
     @classmethod
@@ -87,23 +85,24 @@ class CheckExecutor:
             config.add_cleanup(config.stash[_EXECUTOR].close)
         return config.stash[_EXECUTOR]
 
-    def start_early(self, *, with_torch: bool) -> None:
-        """Start as many workers as there are idle cores, while this process imports the declarations."""
-        if not isinstance(self._checks, Worker):
-            return
-        if with_torch and not self._config.getoption("kg_workers"):
-            self.most_extras = min(self.most_extras, _MOST_EXTRAS_WITH_TORCH)
-        self._started_early = [self._new_extra_worker() for _ in range(min(self.most_extras, own_cores() - 2))]
-        for worker in (self._checks, *self._started_early):
-            worker.start()
-            if with_torch:
-                worker.import_ahead("torch")
+    def take_over(self, processes: starting.EarlyProcesses) -> None:
+        """Make workers of processes that have started, which then load while this one imports the declarations."""
+        self.most_extras = processes.most_extras
+        self._started_early = [self._new_extra_worker(each) for each in processes.extras]
+        for worker in self._started_early:
+            worker.import_ahead(*processes.extras_modules)
+        if self.placement.probes:
+            processes.first.close()  # Another kind of file has declared kernels, and has started a worker.
+        else:
+            self._checks = self._new_worker(processes.first)
+            self._checks.import_ahead(*processes.modules)
 
     def take_extras(self, wanted: int) -> list["CheckExecutor"]:
         """Return executors like this one with workers of their own, for the caller to close."""
         extras = [copy.copy(self) for _ in range(min(wanted, self.most_extras))]
         for extra in extras:
             extra._checks = self._started_early.pop(0) if self._started_early else self._new_extra_worker()
+            extra._checks.start()
             extra._started_early = []
         self._close_early_workers()
         return extras
@@ -236,24 +235,38 @@ class CheckExecutor:
                 self.close()
                 self._checks = self._new_checks()
         with self.showing(f"opening {backend}"):
-            return Probe() if self.is_idle else self._checks.probe(runner, backend)
+            return Probe() if self.is_idle else self._open(runner, backend)
+
+    def _open(self, runner: str, backend: str) -> Probe:
+        """Have the worker open a device, while the other processes load what they will need for it."""
+        if isinstance(self._checks, Worker):
+            self._checks.begin("probe", runner, backend)
+        # Unless it is named, a backend may well have no device.
+        for worker in self._started_early if backend in self.placement.named else ():
+            worker.import_ahead(runner_named(runner).drivers[backend], *runner_named(runner).controls)
+        with contextlib.suppress(DeclarationError):
+            runner_controls(runner_named(runner), backend)
+        probe = self._checks.probe(runner, backend)
+        for worker in self._started_early[:OPENING_AT_ONCE] if probe.device and backend in SHARED_BACKENDS else ():
+            worker.begin("probe", runner, backend)
+        return probe
 
     def _new_checks(self) -> Checks:
-        if self._config.getoption("usepdb") or self._config.getoption("kg_in_process"):
+        if not starting.uses_worker(self._config):
             from kernelgate._run.checker import Checker
 
             return Checker(self.settings, Heartbeat())
         return self._new_worker()
 
-    def _new_worker(self) -> Worker:
-        worker = Worker("kernelgate._plugin.children.worker", self.settings)
+    def _new_worker(self, started: WorkerProcess | None = None) -> Worker:
+        worker = Worker(starting.WORKER_MODULE, self.settings, started)
         worker.workers_on_host = self._workers_on_host
         return worker
 
-    def _new_extra_worker(self) -> Worker:
-        worker = self._new_worker()
+    def _new_extra_worker(self, started: WorkerProcess | None = None) -> Worker:
+        worker = self._new_worker(started)
         worker.settings = replace(self.settings, is_extra=True)
-        worker.environment = {"KERNELGATE_CORES": "1", "OMP_WAIT_POLICY": "PASSIVE"}
+        worker.environment = EXTRA_VARIABLES
         return worker
 
     def _new_sanitizer_worker(self) -> Worker:

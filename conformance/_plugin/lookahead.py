@@ -25,23 +25,26 @@ import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import pytest
 
 from kernelgate._declare.kernel import Kernel
 from kernelgate._gates.shapes.oversized import takes_gigabytes
+from kernelgate._inputs.shapes import all_shapes
 from kernelgate._judge.schedule import launch_cost
-from kernelgate._plugin.executor import CheckExecutor
+from kernelgate._plugin.executor import OPENING_AT_ONCE, CheckExecutor
 from kernelgate._plugin.items import CheckItem, ControlItem, GateItem
 from kernelgate._run.results import Result
-from kernelgate._run.worker import DeclinedError
+from kernelgate._run.worker import SHARED_BACKENDS, DeclinedError
 from kernelgate.receipts._progress import Status
 
-# The drivers of the other backends have not been seen to share a device.
-_SHARED_BACKENDS = ("cuda", "opencl", "cpu")
 # A larger launch could take the others' memory, or on a busy CPU come near its time limit.
 _MOST_MOVED_COST = 1 << 28
+# Near the end, long checks go first, so that no worker is left with one when the others are done.
+_LAST_JOBS_PER_WORKER = 4
+_RELATIVE_SECONDS = {"gate1": 2, "gate2": 3, "gate3": 4}
 _DECIDING_MARKS = ("skip", "skipif", "xfail")
 _TEST_HOOKS = ("pytest_runtest_protocol", "pytest_runtest_setup", "pytest_runtest_call")
 
@@ -62,6 +65,13 @@ class _Job:
     def is_control(self) -> bool:
         return isinstance(self.items[0], ControlItem)
 
+    @cached_property
+    def length(self) -> float:
+        """A rough measure of the time that it takes."""
+        item = self.items[0]
+        assert isinstance(item.kernel, Kernel)
+        return _RELATIVE_SECONDS.get(item.gate, 1) * len(all_shapes(item.kernel))
+
 
 class Lookahead:
     """Runs consecutive checks and controls. A test of another kind may need them to be over."""
@@ -76,7 +86,8 @@ class Lookahead:
         #: A result is None if the item must be run alone.
         self._results = {item: Future[Result | None]() for job in self._waiting for item in job.items if executors}
         self._threads = [threading.Thread(target=self._work, args=(each,)) for each in executors]
-        for thread in reversed(self._threads):
+        self._opening = threading.Semaphore(OPENING_AT_ONCE)
+        for thread in (*self._threads[1:], *self._threads[:1]):
             thread.start()
 
     def result_of(self, item: _Item) -> Result | None:
@@ -117,6 +128,10 @@ class Lookahead:
 
     def _work(self, executor: CheckExecutor) -> None:
         try:
+            if executor is not self._executor:
+                with self._opening:
+                    if (first := self._next_job(is_extra=True)) and not _warm_up(executor, first):
+                        return
             while job := self._claim(executor):
                 for item in job.items:
                     try:
@@ -131,7 +146,7 @@ class Lookahead:
         """Take a job. An extra worker starts first, so that no job waits for it while another worker is free."""
         is_extra = executor is not self._executor
         while job := self._next_job(is_extra=is_extra):
-            if is_extra and not executor.warm_up(job.items[0].kernel, job.items[0].request):
+            if is_extra and not _warm_up(executor, job):
                 return None
             if job.must_run_alone:
                 self._end_extras()
@@ -145,14 +160,19 @@ class Lookahead:
     def _next_job(self, *, is_extra: bool) -> _Job | None:
         with self._lock:
             if is_extra:
-                return next((job for job in self._waiting if job.can_move), None)
+                return self._first_of([job for job in self._waiting if job.can_move])
             own = [job for job in self._waiting if not job.can_move]
             if not own:
-                return min(self._waiting, key=lambda job: job.is_control, default=None)
+                return self._first_of([job for job in self._waiting if not job.is_control] or self._waiting)
             # It keeps to the order of the kernels. Within one, a job that must wait for the extra workers comes last.
             is_shared = any(thread.is_alive() for thread in self._threads[1:])
             of_kernel = [job for job in own if job.items[0].kernel is own[0].items[0].kernel]
             return min(of_kernel, key=lambda job: is_shared and job.must_run_alone)
+
+    def _first_of(self, jobs: Sequence[_Job]) -> _Job | None:
+        if jobs and not jobs[0].is_control and len(jobs) <= _LAST_JOBS_PER_WORKER * len(self._threads):
+            return max(jobs, key=lambda job: job.length)
+        return jobs[0] if jobs else None
 
     def _end_extras(self) -> None:
         """Wait for the extra workers, which end when they have nothing to take."""
@@ -170,6 +190,10 @@ class Lookahead:
         finally:
             del self._running[item]
         return None if result.is_inconclusive else result
+
+
+def _warm_up(executor: CheckExecutor, job: _Job) -> bool:
+    return executor.warm_up(job.items[0].kernel, job.items[0].request)
 
 
 def consecutive_from(item: pytest.Item) -> list[_Item]:
@@ -242,7 +266,7 @@ def _can_move(item: _Item) -> bool:
     assert isinstance(item.kernel, Kernel)
     both = filter(None, (item.kernel, item.kernel.replaces))
     is_safe = item.is_builtin or (all(map(_is_self_contained, both)) and not _must_run_alone(item))
-    return item.backend in _SHARED_BACKENDS and is_safe
+    return item.backend in SHARED_BACKENDS and is_safe
 
 
 def _is_self_contained(kernel: Kernel) -> bool:

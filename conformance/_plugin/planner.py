@@ -129,7 +129,8 @@ class Planner:
     def pytest_sessionfinish(self) -> None:
         if self._ahead is not None:
             self._ahead.close()
-        self._executor.close()
+        # A GPU's context takes long to end, so that is waited for only after the receipt is written.
+        self._executor.interrupt()
 
     def _look_ahead(self, item: pytest.Item) -> None:
         """At the first of some consecutive checks and controls, start them all. End them before any other test."""

@@ -9,7 +9,6 @@ from kernelgate._project.settings import InputError
 from kernelgate.receipts._format.files import can_write
 from kernelgate.receipts._format.privacy import printable
 from kernelgate.receipts._render.escaping import for_log
-from kernelgate.references._errors import DeclarationError, require_known
 from kernelgate.runners._registry import BACKENDS
 
 if TYPE_CHECKING:
@@ -18,10 +17,14 @@ if TYPE_CHECKING:
 
 def check_options(config: pytest.Config) -> None:
     """Raise `UsageError` for an unknown backend, or a receipt that cannot be written."""
-    try:
-        require_known("backend", options.named_backends(config), BACKENDS)
-    except DeclarationError as error:
-        raise pytest.UsageError(str(error)) from None
+    if not set(backends := options.named_backends(config)) <= set(BACKENDS):
+        # This imports NumPy, which the workers' start should not wait for.
+        from kernelgate.references._errors import DeclarationError, require_known
+
+        try:
+            require_known("backend", backends, BACKENDS)
+        except DeclarationError as error:
+            raise pytest.UsageError(str(error)) from None
     if (named := config.getoption("kg_receipt")) is not None and not can_write(config.invocation_params.dir / named):
         raise pytest.UsageError(f"--receipt={named} is not a file that can be written")
 

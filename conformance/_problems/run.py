@@ -1,38 +1,40 @@
 """Have a worker check a solution, and decide from its answers alone."""
 
 import importlib
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from kernelgate._check.controls import Controls, ControlWorkers
 from kernelgate._check.declaration import BACKEND_OF_DEVICE
 from kernelgate._check.report import Report, title_of
 from kernelgate._collector import collector_paused
 from kernelgate._declare.kernel import Kernel
-from kernelgate._gates.gate import Baseline
 from kernelgate._gates.table import GATE_RECORDS
 from kernelgate._judge.request import Request
 from kernelgate._problems import files
 from kernelgate._problems.job import Job, SolutionSettings
 from kernelgate._problems.problem import Problem
 from kernelgate._project.settings import InputError
-from kernelgate._run.controls import controls_for
-from kernelgate._run.outcomes import resolve_control, resolve_outcome
-from kernelgate._run.results import CheckResult, ControlResult
+from kernelgate._run.outcomes import resolve_outcome
+from kernelgate._run.results import CheckResult
 from kernelgate._run.worker import Worker
 from kernelgate.receipts._format.outcomes import ACCEPTED, ControlOutcome, Outcome, Verdict
 from kernelgate.receipts._progress import Progress
-from kernelgate.runners._api.device import Capability
 from kernelgate.runners._registry import TORCH
 
 # After one of these, each later gate would only spend its time failing in the same way.
 _FINAL_REASONS = {"crash", "timeout", "launcher-error"}
 
 
-def check_solution(worker: Worker, job: Job, solution: Path, timeout: float, progress: Progress) -> Report:
-    """Run the gates. If they pass, run the controls, which show that a gate can still fail with the solution loaded."""
+def check_solution(
+    worker: Worker, others: Sequence[Worker], job: Job, solution: Path, timeout: float, progress: Progress
+) -> Report:
+    """Run the gates in `worker`, and add the controls if they pass. The `others` may run most of those meanwhile."""
     worker.settings = SolutionSettings(job.seed, timeout=timeout, job=job, solution=solution)
     backend = BACKEND_OF_DEVICE[job.device]
+    for each in (worker, *others):
+        each.begin("probe", TORCH.name, backend)
     # The problem is read before the solution runs. After that, both processes can trace it at once.
     with progress.step("making the problem's model"), files.running_problem(job.problem), collector_paused():
         problem = Problem(job)
@@ -46,16 +48,18 @@ def check_solution(worker: Worker, job: Job, solution: Path, timeout: float, pro
     with progress.step("tracing the reference"):
         kernel = problem.declare_against_itself()
     del problem
-    report = Report(kernel)
-    for request in (Request(gate, backend) for gate in GATE_RECORDS):
-        reasons = {finding.reason for result in report.checks.values() for finding in result.findings}
-        is_over = reasons & _FINAL_REASONS
-        with progress.step(title_of(request), watch=worker.status):
-            result = CheckResult.not_run("an earlier gate broke off") if is_over else _check(worker, kernel, request)
-        report.checks[request] = result
+    report, controls = Report(kernel, probe=probe), Controls(worker.check)
+    requests = [Request(gate, backend) for gate in GATE_RECORDS]
+    with ControlWorkers(others, controls).beside(report, requests, progress) as in_order:
+        for request in in_order:
+            reasons = {finding.reason for result in report.checks.values() for finding in result.findings}
+            with progress.step(title_of(request), watch=worker.status):
+                if reasons & _FINAL_REASONS:
+                    report.checks[request] = CheckResult.not_run("another gate broke off")
+                else:
+                    report.checks[request] = _check(worker, kernel, request)
     if all(result.outcome in ACCEPTED for result in report.checks.values()):
-        for request in report.checks:
-            report.controls.update(_controls(worker, kernel, request, probe.capabilities, progress))
+        controls.add_to(report, progress)
     return report
 
 
@@ -75,19 +79,3 @@ def _check(worker: Worker, kernel: Kernel, request: Request) -> CheckResult:
     result = resolve_outcome(kernel, request.gate, request.backend, reply.result)
     result.facts = reply.facts
     return result
-
-
-def _controls(
-    worker: Worker, kernel: Kernel, request: Request, capabilities: frozenset[Capability], progress: Progress
-) -> Iterator[tuple[Request, ControlResult]]:
-    without_fault: dict[Baseline, CheckResult] = {}
-    controls = list(controls_for(kernel, request, capabilities))
-    with progress.step(f"controls of {title_of(request)}", len(controls)):
-        for baseline, fault in controls:
-            subject, plain = baseline.kernel, replace(baseline.request, is_control=True)
-            if baseline not in without_fault:
-                reply = worker.check(subject, plain)
-                without_fault[baseline] = resolve_outcome(subject.baseline, request.gate, request.backend, reply.result)
-            planted = replace(plain, fault=fault.name)
-            yield planted, resolve_control(fault, without_fault[baseline], worker.check(subject, planted).result)
-            progress.advance()

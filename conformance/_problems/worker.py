@@ -17,7 +17,7 @@ from kernelgate._problems import files
 from kernelgate._problems.job import SolutionSettings
 from kernelgate._problems.problem import SOLUTION_NAME, Problem, reason_of
 from kernelgate._run.checker import Checker
-from kernelgate._run.worker import attach, requests_on
+from kernelgate._run.worker import attach, serve
 from kernelgate.references._errors import DeclarationError
 from kernelgate.references._torch.reference import TorchOp
 from kernelgate.runners._drivers.torch import process
@@ -86,9 +86,7 @@ def main() -> None:
         importlib.import_module("torch._dynamo")
     gc.freeze()
     server = _Server(connection.recv(), heartbeat)
-    for method, *arguments in requests_on(connection):
-        if (answer := getattr(server, method)(*arguments)) is not None:
-            connection.send(answer)
+    serve(connection, functools.partial(getattr, server))
 
 
 if __name__ == "__main__":

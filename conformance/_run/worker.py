@@ -1,6 +1,7 @@
 """A long-lived process that runs checks, so that a crash or a hang costs one check and not the run."""
 
 import contextlib
+import gc
 import importlib
 import math
 import os
@@ -9,11 +10,11 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from kernelgate._collector import collector_paused
 from kernelgate._declare.declared import Declared
@@ -22,11 +23,19 @@ from kernelgate._judge.check import Finding, GateResult
 from kernelgate._judge.request import LEAST_COMPILE_SECONDS, CheckReply, Probe, Request, Settings, Sibling
 from kernelgate._launch.edge_shapes import STOPPING_REASONS
 from kernelgate._launch.heartbeat import NOT_RUN, Heartbeat
-from kernelgate._run.worker_process import TUNING, WorkerProcess, cpu_share, preloading
+from kernelgate._run.worker_process import (
+    BYTES_PER_WORKER,
+    EXTRA_VARIABLES,
+    WorkerProcess,
+    environment_with,
+    preloading,
+    variables_now,
+)
 from kernelgate.receipts._format.outcomes import Outcome
 from kernelgate.receipts._progress import Status
 from kernelgate.runners._chips.table import Chip
-from kernelgate.runners._platform import oom_kills
+from kernelgate.runners._platform import available_bytes, oom_kills, own_cores
+from kernelgate.runners._registry import TORCH
 from kernelgate.runners._sources.sources import Source
 
 _POLL_SECONDS = 0.25
@@ -35,6 +44,9 @@ _MOST_NEW_PROCESSES = 3
 _ABORT_ADVICE = "if an assertion rules out some of the values, such as NaN, declare a domain= without them"
 #: The exit status of an extra worker that leaves a request to the first.
 DECLINED = 75
+#: The drivers of the other backends have not been seen to share a device.
+SHARED_BACKENDS = ("cuda", "opencl", "cpu")
+_MOST_CONTROL_WORKERS = 3
 
 
 class DeclinedError(Exception):
@@ -51,10 +63,10 @@ class _DeathError(Exception):
 class Worker:
     """Starts `module` when first needed and again after each death.
 
-    The module receives `settings`, and then the requests that `requests_on` yields.
+    The module receives `settings`, and then the requests that `serve` answers. It may have been `started` already.
     """
 
-    def __init__(self, module: str, settings: Settings) -> None:
+    def __init__(self, module: str, settings: Settings, started: WorkerProcess | None = None) -> None:
         self._module = module
         self.settings = settings
         #: A tool to run the process under, and the settings that it reads.
@@ -68,9 +80,9 @@ class Worker:
         self._variables: Mapping[str, str | None] = {}
         self._inherited: Mapping[str, str | None] = {}
         self._process: WorkerProcess | None = None
-        self._successor: WorkerProcess | None = None
+        self._successor = started
         #: What a successor imports while it waits.
-        self._early_import = "kernelgate"
+        self._early_imports: Sequence[str] = ()
         self._is_killed = False
 
     def probe(self, runner: str, backend: str) -> Probe:
@@ -151,22 +163,25 @@ class Worker:
         """Start the process now, so that it loads while this one does. `settings` may change until it is asked."""
         self._running()
 
-    def import_ahead(self, module: str) -> None:
-        """Have the process import a module, and do not wait for that."""
-        self._early_import = module
-        self.begin("import_ahead", module)
+    def import_ahead(self, *modules: str) -> None:
+        """Have the process import some modules, and do not wait for that."""
+        self._early_imports = [*self._early_imports, *modules]
+        self._tell("import_ahead", *modules)
 
     def begin(self, method: str, *arguments: object) -> None:
-        """Have the process call a method that needs no answer, and do not wait for that."""
+        """Have the process call a method whose answer is not needed, and do not wait for that."""
+        self._tell("begin", method, *arguments)
+
+    def _tell(self, *message: object) -> None:
         with contextlib.suppress(ConnectionError):
-            self._running().send(self.settings, (method, *arguments))
+            self._running().send(self.settings, message)
 
     def start_successor(self) -> None:
         """Start the next process now, since a check will soon kill this one."""
         if self._successor is None:
             self._successor = self._new_process()
             with contextlib.suppress(ConnectionError):
-                self._successor.send(self.settings, ("import_ahead", self._early_import))
+                self._successor.send(self.settings, ("import_ahead", *self._early_imports))
 
     def finish(self) -> str:
         """Let the process end by itself, and return what it printed since its last answer."""
@@ -194,20 +209,9 @@ class Worker:
             self._process.close()
             self._process = None
 
-    def _variables_now(self) -> dict[str, str | None]:
-        # Pytest's thread may remove a variable meanwhile.
-        return {name: os.environ.get(name) for name in os.environ} | dict(self._variables)
-
     def _environment(self) -> dict[str, str]:
-        inherited = {name: value for name, value in self._variables_now().items() if value is not None}
-        inherited.pop("PYTEST_CURRENT_TEST", None)
-        return {
-            **TUNING,
-            **cpu_share(self.workers_on_host),
-            **inherited,
-            **self.environment,
-            **preloading(self._preload),
-        }
+        own = {**self.environment, **preloading(self._preload)}
+        return environment_with(own, self.workers_on_host, self._variables)
 
     def _new_process(self) -> WorkerProcess:
         return WorkerProcess(self.command, self._module, self._environment())
@@ -228,7 +232,7 @@ class Worker:
             self._end()
         try:
             if not process.was_asked:
-                process.was_asked, self._inherited = True, self._variables_now()
+                process.was_asked, self._inherited = True, variables_now(self._variables)
                 process.send(self.settings, ("use_path", sys.path))
             process.connection.send(message)
             self._wait(process, min(timeout, self.settings.timeout))
@@ -271,6 +275,22 @@ class Worker:
         return self._process.log.text(forget=True) if self._process else ""
 
 
+@contextlib.contextmanager
+def control_workers(settings: Settings) -> Iterator[list[Worker]]:
+    """Start a worker for PyTorch's controls on each of a few idle cores."""
+    count = min(own_cores() - 2, _MOST_CONTROL_WORKERS, available_bytes() // BYTES_PER_WORKER)
+    with contextlib.ExitStack() as stack:
+        workers = []
+        # If none can start, the caller runs the controls itself.
+        with contextlib.suppress(OSError):
+            for _ in range(count):
+                worker = stack.enter_context(contextlib.closing(Worker("kernelgate._check.control_worker", settings)))
+                worker.environment = EXTRA_VARIABLES
+                worker.import_ahead("torch", *TORCH.controls)
+                workers.append(worker)
+        yield workers
+
+
 def attach() -> tuple[Connection, Heartbeat]:
     """In the worker, open the pipe and the heartbeat that `WorkerProcess` has passed on its command line."""
     connection, heartbeat = map(int, sys.argv[1:])
@@ -280,18 +300,23 @@ def attach() -> tuple[Connection, Heartbeat]:
     return Connection(connection), Heartbeat(heartbeat)
 
 
-def requests_on(connection: Connection) -> Iterator[tuple[Any, ...]]:
-    """In the worker, yield each request that needs an answer: a method's name, and its arguments."""
+def serve(connection: Connection, method_named: Callable[[str], Callable[..., object]]) -> NoReturn:
+    """In the worker, answer requests until the pipe closes and raises `EOFError`."""
     while True:
         match connection.recv():
-            case ("import_ahead", module):
-                # Whoever needs it imports it again, and gets the error.
+            case ("import_ahead", *modules):
+                # Whoever needs one imports it again, and gets the error.
                 with contextlib.suppress(Exception), collector_paused():
-                    importlib.import_module(module)
+                    for module in modules:
+                        importlib.import_module(module)
+                    # With PyTorch loaded, each full collection would take a tenth of a second.
+                    gc.freeze()
             case ("use_path", path):
                 sys.path[:], os.environ["PYTHONPATH"] = path, os.pathsep.join(path)
-            case request:
-                yield request
+            case ("begin", method, *arguments):
+                method_named(method)(*arguments)
+            case (method, *arguments):
+                connection.send(method_named(method)(*arguments))
 
 
 def _explain_death(process: subprocess.Popen[bytes], heartbeat: Heartbeat) -> Finding:

@@ -1,10 +1,12 @@
 """The worker's process: its environment, its pipes, and its end."""
 
 import contextlib
+import getpass
 import os
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
@@ -14,6 +16,7 @@ from kernelgate._launch.output_tail import OutputTail
 from kernelgate.runners._platform import kill_when_cut, memory_file, usable_cores
 
 _LOG_BYTES = 8000
+_INDUCTOR_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 _MOST_TORCH_THREADS = 4
 # Each thread's local memory is poisoned by a launch of its own.
 _MOST_POCL_THREADS = 16
@@ -21,6 +24,10 @@ TUNING = {
     # The reference's matrices are small, and idle BLAS threads spin on the cores that a CPU device needs.
     "OPENBLAS_NUM_THREADS": "1",
 }
+#: For a worker that runs beside the first.
+EXTRA_VARIABLES = {"KERNELGATE_CORES": "1", "OMP_WAIT_POLICY": "PASSIVE"}
+#: The host's free memory that each such worker needs.
+BYTES_PER_WORKER = 3 << 30
 
 
 def cpu_share(workers: int) -> dict[str, str]:
@@ -33,6 +40,24 @@ def cpu_share(workers: int) -> dict[str, str]:
     if workers > 1:
         settings["OMP_WAIT_POLICY"] = "PASSIVE"
     return settings | {"KERNELGATE_CORES": str(share)}
+
+
+def environment_with(
+    own: Mapping[str, str], workers_on_host: int = 1, overrides: Mapping[str, str | None] | None = None
+) -> dict[str, str]:
+    """Return a worker's environment variables: this process's with any `overrides`, and then its `own`."""
+    inherited = {name: value for name, value in variables_now(overrides or {}).items() if value is not None}
+    inherited.pop("PYTEST_CURRENT_TEST", None)
+    # Importing Dynamo sets this to its default, which is no reason to start a worker again.
+    with contextlib.suppress(KeyError, OSError):
+        if Path(inherited[_INDUCTOR_CACHE]) == Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}"):
+            del inherited[_INDUCTOR_CACHE]
+    return {**TUNING, **cpu_share(workers_on_host), **inherited, **own}
+
+
+def variables_now(overrides: Mapping[str, str | None]) -> dict[str, str | None]:
+    # Pytest's thread may remove a variable meanwhile.
+    return {name: os.environ.get(name) for name in os.environ} | dict(overrides)
 
 
 def preloading(libraries: Sequence[Path]) -> dict[str, str]:

@@ -92,6 +92,7 @@ DRIVER_USERS = {
         "_launch/native_watch.py",
         "_launch/torch_harness.py",
         "_run/checker.py",
+        "_check/control_worker.py",
         "_problems/worker.py",
         "_plugin/children/worker.py",
         "_collectives/job.py",

@@ -1,8 +1,9 @@
 """The worker: a second pytest that serves checks."""
 
-import functools
 import os
 import sys
+from collections.abc import Callable
+from functools import cached_property, partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,7 +19,7 @@ from kernelgate._plugin.collected import reads_of
 from kernelgate._provenance.observed import Observer
 from kernelgate._provenance.reads import before_side_effects
 from kernelgate._run.checker import Checker
-from kernelgate._run.worker import DECLINED, attach, requests_on
+from kernelgate._run.worker import DECLINED, attach, serve
 from kernelgate.receipts._format.outcomes import Outcome
 from kernelgate.runners._chips.table import Chip
 from kernelgate.runners._drivers.torch import process
@@ -41,10 +42,10 @@ class _Server(SecondPytest):
 
     def serve(self, session: pytest.Session) -> None:
         self._observer = Observer(reads_of(session.config), self._started)
-        for method, *arguments in requests_on(self._connection):
-            own = {"check": self._check, "compile_error": self._compile_error}.get(method)
-            serve = functools.partial(own, session) if callable(own) else getattr(self._checker, method)
-            self._connection.send(serve(*arguments))
+        own: dict[str, Callable[..., object]] = {"check": self._check, "compile_error": self._compile_error}
+        serve(
+            self._connection, lambda name: partial(own[name], session) if name in own else getattr(self._checker, name)
+        )
 
     def _compile_error(
         self, session: pytest.Session, file: str, name: str, backend: str, chips: tuple[Chip, ...]
@@ -81,7 +82,7 @@ class _Server(SecondPytest):
         reply.cause = None  # It may hold anything, and only a debugger in this process could use it.
         return reply
 
-    @functools.cached_property
+    @cached_property
     def _planter(self) -> "Planter":
         from kernelgate._mutation.planting import Planter
 

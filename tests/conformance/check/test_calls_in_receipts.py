@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from kernelgate._check import run
+from kernelgate._check.controls import Controls
 from kernelgate._run.results import ControlResult
 from kernelgate.receipts._format.outcomes import ControlOutcome
 
@@ -30,9 +30,11 @@ FIRST = "test_checked.py::TestTwice.test_it(a.b)"
 CONFTEST = """
 import os
 if "PYTEST_XDIST_WORKER" in os.environ:
-    from kernelgate._check import run
+    from kernelgate._check import controls
     from kernelgate.receipts._format.outcomes import ControlOutcome
-    run._control = lambda seed, *_: run.ControlResult(outcome=ControlOutcome.RED, detail=f"seed {seed}")
+    controls.Controls.result = lambda self, *_: controls.ControlResult(
+        outcome=ControlOutcome.RED, detail=f"seed {self._check.__self__._settings.seed}"
+    )
 """
 
 
@@ -49,7 +51,7 @@ def checkout(tmp_path, monkeypatch, capsys):
 @pytest.fixture
 def run_tests(checkout, monkeypatch, capsys):
     """Run pytest in this process, which has imported PyTorch already."""
-    monkeypatch.setattr(run, "_control", lambda *_: ControlResult(outcome=ControlOutcome.RED, detail=""))
+    monkeypatch.setattr(Controls, "result", lambda *_: ControlResult(outcome=ControlOutcome.RED, detail=""))
     # No audit hook can be removed, and each would slow all later tests.
     monkeypatch.setattr(sys, "addaudithook", lambda hook: None)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)

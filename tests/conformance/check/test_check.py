@@ -184,7 +184,7 @@ def test_no_two_operands_share_a_name():
 
 
 def test_a_module_is_not_kept_once_its_check_has_ended(monkeypatch):
-    monkeypatch.setattr(run, "controls_for", lambda *_: ())
+    monkeypatch.setattr("kernelgate._check.controls.controls_for", lambda *_: ())
     module = nn.Tanh()
     is_kept = weakref.ref(module)
     run.run(declared(module, module, torch.ones(1), domain=(0, 1)))

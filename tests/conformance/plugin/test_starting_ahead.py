@@ -15,12 +15,11 @@ from kernelgate.receipts._progress import Progress
 SERVER = """
 import os, sys
 from multiprocessing.connection import Connection
-from kernelgate._run.worker import requests_on
+from kernelgate._run.worker import serve
 
 connection = Connection(int(sys.argv[1]))
 connection.recv()
-for request in requests_on(connection):
-    connection.send((os.getpid(), os.getenv("LATE"), sys.path[0], "colorsys" in sys.modules, *request))
+serve(connection, lambda method: lambda: (os.getpid(), os.getenv("LATE"), sys.path[0], "colorsys" in sys.modules, method))
 """
 
 
@@ -45,6 +44,16 @@ def test_a_variable_that_is_set_meanwhile_gets_a_new_process(worker, monkeypatch
     monkeypatch.setenv("LATE", "1")
     pid, late, *_ = worker._ask("echo")
     assert (pid in early, late) == (False, "1")
+
+
+def test_the_folder_that_importing_dynamo_names_gets_none(worker, monkeypatch):
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
+    worker.start()
+    early = worker._process.child.pid
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", default_cache_dir())
+    assert worker._ask("echo")[0] == early
 
 
 def test_the_successor_takes_over_after_a_death_and_ends_with_the_run(worker):
