@@ -65,7 +65,7 @@ class Format:
     def spacing(self, values: Array) -> Array:
         """Return the gap between this format's neighbouring numbers in the binade of each value."""
         exponent_bits = asarray(values).astype(np.float64, copy=False).view(np.int64) & _EXPONENT_BITS
-        binades = np.minimum(np.maximum(exponent_bits.view(np.float64), self.smallest_normal), 2 * self.largest)
+        binades = exponent_bits.view(np.float64).clip(self.smallest_normal, 2 * self.largest)
         return asarray(binades * 2.0 ** (1 - self.precision))
 
     def round(self, values: Array) -> Array:

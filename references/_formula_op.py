@@ -40,7 +40,7 @@ class FormulaOp(Op):
     blocks: Mapping[str, BlockOperand] = field(default_factory=dict)
     quantised: Mapping[str, BlockFormat] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def free_dims(self) -> tuple[str, ...]:
         return tuple(dim for dim in self.dims if dim not in self.fixed_sizes and dim not in self.derived_dims)
 

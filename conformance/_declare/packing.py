@@ -8,7 +8,6 @@ import numpy as np
 from kernelgate._declare.kernel import Kernel, NamedCall
 from kernelgate.references._blocks.operands import BlockOperand
 from kernelgate.references._define import LAUNCHER_NAMES
-from kernelgate.references._formats import Array
 from kernelgate.references._protocol import Shape
 from kernelgate.runners._memory.gathered import GatheredInput, Input, as_array
 
@@ -36,15 +35,12 @@ def packed_inputs(
     return {**inputs, **packed}
 
 
-def output_arrays(kernel: Kernel, shape: Shape) -> dict[str, Array]:
-    """Return an array of the size and type of each of `Kernel.output_buffers`."""
-    arrays = {
-        name: np.broadcast_to(np.zeros((), output.format.dtype), output.extents(shape))
-        for name, output in kernel.op.outputs.items()
-    }
+def output_forms(kernel: Kernel, shape: Shape) -> dict[str, tuple[tuple[int, ...], np.dtype[Any]]]:
+    """Return the extents and the type of each of `Kernel.output_buffers`."""
+    forms = {name: (output.extents(shape), output.format.dtype) for name, output in kernel.op.outputs.items()}
     for block in kernel.block_outputs:
-        arrays |= block.zeros(shape)
-    return {name: arrays[name] for name in kernel.output_buffers}
+        forms |= {name: (each.shape, each.dtype) for name, each in block.zeros(shape).items()}
+    return {name: forms[name] for name in kernel.output_buffers}
 
 
 def _laid_out(block: BlockOperand, inputs: Mapping[str, Input]) -> Mapping[str, Input]:

@@ -34,7 +34,8 @@ _OVERHEAD = 1 << 14
 
 def generator(seed: int, *purpose: object) -> np.random.Generator:
     """Return a random generator that depends on nothing but the seed and the `repr` of what it is for."""
-    return np.random.default_rng(int.from_bytes(hashlib.sha256(repr((seed, purpose)).encode()).digest()))
+    digest = hashlib.sha256(repr((seed, purpose)).encode()).digest()
+    return np.random.default_rng(np.frombuffer(digest[::-1], "<u4"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +96,8 @@ class InputSpec:
 
         choices = self._choose_patterns(kernel, operand, seed)
         by_pattern = np.argsort(choices, kind="stable")
-        alike = np.split(by_pattern, np.flatnonzero(np.diff(choices[by_pattern])) + 1)
+        starts = np.flatnonzero(np.diff(choices[by_pattern])) + 1
+        alike = [by_pattern[start:stop] for start, stop in itertools.pairwise([0, *starts.tolist(), choices.size])]
         outer = [dim for dim in operand.dims if dim not in reduced]
         values = np.empty(operand.extents(self.shape))
         by_group = values.transpose([operand.dims.index(dim) for dim in (*outer, *across, *along)])

@@ -33,7 +33,7 @@ def _spread_integers(rows: ReductionRows) -> Array:
     """Return terms of many magnitudes whose sum is exact, though any two together need more bits than one has."""
     spare_bits = 22 - math.log2(rows.length)
     bits = max(1.0, spare_bits + math.log2(max(spare_bits, 2) * math.log(2)))
-    return np.asarray(np.rint(2 ** rows.uniform(0, bits)) * rows.signs() * 2.0 ** -min(int(bits) - 2, 14))
+    return np.asarray(np.rint(np.exp2(rows.uniform(0, bits))) * rows.signs() * 2.0 ** -min(int(bits) - 2, 14))
 
 
 def _mirrored(rows: ReductionRows, sign: int, scale: float = 1.0) -> Array:
@@ -48,7 +48,7 @@ def _mirrored(rows: ReductionRows, sign: int, scale: float = 1.0) -> Array:
 
 def _roughly_mirrored(rows: ReductionRows, sign: int) -> Array:
     """Return values that no order sums exactly, whose second half is `sign` times the first."""
-    values, half = 2 ** rows.uniform(-6, 2), rows.length // 2
+    values, half = np.exp2(rows.uniform(-6, 2)), rows.length // 2
     values[:, half:] = 0.0
     values[:, rows.length - half :] = sign * values[:, :half]
     return values
@@ -204,7 +204,7 @@ def _nearly_constant(rows: ReductionRows, power: int, step: float) -> Array:
 
 
 def _any_magnitude(rows: ReductionRows, low: float, high: float) -> Array:
-    return np.asarray(2 ** rows.uniform(low, high) * rows.signs())
+    return np.asarray(np.exp2(rows.uniform(low, high)) * rows.signs())
 
 
 def _subnormals(rows: ReductionRows) -> Array:

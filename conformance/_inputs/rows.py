@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kernelgate._declare.kernel import Domain
+from kernelgate._inputs.threads import elementwise
 from kernelgate.references._formats import Array, Format
 
 #: The tile of a dimension that declares none.
@@ -97,7 +98,7 @@ class ReductionRows:
         # Neither comparison holds of a NaN.
         if not (values.size and low <= values.min() and values.max() <= high):
             values = np.where(np.isinf(values), values, np.clip(values, low, high))
-        return self.format.round(values)
+        return elementwise(self.format.round, values, threaded=False)
 
     def _folded(self, values: Array, low: float, high: float) -> Array:
         """Reflect values into a range, or else draw them again. Clipping would heap them on its ends."""

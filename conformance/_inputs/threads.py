@@ -17,6 +17,8 @@ _Result = TypeVar("_Result")
 
 #: An array of so many elements is worth the threads, in parts of so many.
 LARGE, PART = 1 << 21, 1 << 17
+# With no threads to hand parts to, smaller ones are quicker.
+_CACHED = 1 << 15
 _MOST_THREADS = 16
 
 
@@ -40,15 +42,16 @@ def _pool(threads: int, process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads, "kernelgate")
 
 
-def elementwise(function: Callable[[Array], Array], array: Array) -> Array:
-    """Apply a function that converts each element by itself."""
-    if array.size < LARGE:
+def elementwise(function: Callable[[Array], Array], array: Array, *, threaded: bool = True) -> Array:
+    """Apply a function that converts each element by itself. Within `in_threads`, it must not be `threaded`."""
+    if array.size <= 2 * _CACHED:
         return function(array)
-    flat = array.reshape(-1)
-    result = np.empty(flat.shape, function(flat[:1]).dtype)
+    flat, threaded = array.reshape(-1), threaded and array.size >= LARGE
+    result, step = np.empty(flat.shape, function(flat[:1]).dtype), PART if threaded else _CACHED
 
     def convert(start: int) -> None:
-        result[start : start + PART] = function(flat[start : start + PART])
+        result[start : start + step] = function(flat[start : start + step])
 
-    in_threads(convert, range(0, flat.size, PART))
+    starts = range(0, flat.size, step)
+    in_threads(convert, starts) if threaded else list(map(convert, starts))
     return result.reshape(array.shape)

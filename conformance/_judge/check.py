@@ -150,12 +150,16 @@ class CheckContext:
     @property
     def error_bounds(self) -> ErrorBounds:
         """The bounds that outputs are held to for now. They are never wider than `widest_bounds`."""
-        return replace(self.widest_bounds, regrouped=self.is_regrouped)
+        return self.widest_bounds if self.is_regrouped else self._bounds_as_written
 
-    @property
+    @cached_property
     def widest_bounds(self) -> ErrorBounds:
         """The bounds outside which a kernel is wrong."""
-        return replace(FAST_MATH if self.harness.uses_fast_math else STRICT, regrouped=True)
+        return replace(self._bounds_as_written, regrouped=True)
+
+    @property
+    def _bounds_as_written(self) -> ErrorBounds:
+        return FAST_MATH if self.harness.uses_fast_math else STRICT
 
     @property
     def failed_outputs(self) -> set[str | None]:

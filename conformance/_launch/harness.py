@@ -13,7 +13,7 @@ import numpy as np
 from kernelgate._declare.arguments import EVERY_OPERAND
 from kernelgate._declare.kernel import Kernel, NamedCall
 from kernelgate._declare.options import Refused
-from kernelgate._declare.packing import output_arrays, packed_inputs
+from kernelgate._declare.packing import output_forms, packed_inputs
 from kernelgate._launch.buffers import FLUSH, Buffers, Layout, Placed
 from kernelgate._launch.edge_shapes import OVERSIZED, OVERSIZED_ADVICE, edge_advice
 from kernelgate._launch.heartbeat import Heartbeat
@@ -361,8 +361,7 @@ class Harness(ABC):
         arrays = self._wanted_arrays(packed)
         placed = {name: self._place(name, each.shape, each.dtype, each, conditions) for name, each in arrays.items()}
         layouts = {name: each.layout for name, each in placed.items()}
-        for name, output in output_arrays(self.kernel, shape).items():
-            extents, dtype = output.shape, output.dtype
+        for name, (extents, dtype) in output_forms(self.kernel, shape).items():
             if target := self.kernel.inplace.get(name):
                 placed[name], layouts[name] = placed[target], _overlay(name, extents, dtype, placed[target])
             elif self._has_buffer(name):
@@ -373,8 +372,9 @@ class Harness(ABC):
     def _place(
         self, name: str, extents: tuple[int, ...], dtype: np.dtype[Any], data: Input | None, conditions: Conditions
     ) -> Placed:
-        taken = {FLUSH, *self.kernel.takes.get(name, self.kernel.takes.get(EVERY_OPERAND, ()))}
-        layout = Layout.of(extents, dtype, tuple(taken & set(conditions.layouts)), self._buffers.slot(name))
+        taken = (FLUSH, *self.kernel.takes.get(name, self.kernel.takes.get(EVERY_OPERAND, ())))
+        kinds = tuple(kind for kind in conditions.layouts if kind in taken)
+        layout = Layout.of(extents, dtype, kinds, self._buffers.slot(name))
         poison = conditions.exceptions.get(name, conditions.poison)
         return self._buffers.place(name, layout, data, poison, conditions.placement, self._alignment())
 

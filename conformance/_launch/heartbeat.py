@@ -1,6 +1,7 @@
 """What the worker is doing, kept in shared memory so that it can be shown, and its death or silence explained."""
 
 import contextlib
+import functools
 import json
 import mmap
 from collections.abc import Callable, Iterator
@@ -10,8 +11,8 @@ from kernelgate.receipts._progress import Status
 from kernelgate.runners._errors import KernelFaultError, UnavailableError
 
 HEARTBEAT_BYTES = 16384
-# The activity comes first, and the stages from here on.
-_STAGES_AT = 8192
+# The activity's serial number comes first, then the rest of it, and then the stages.
+_ACTIVITY_AT, _STAGES_AT = 8, 8192
 _MOST_STAGES_CHARACTERS = 300
 #: Stands for a reason code where a death would be no fault of the kernel's, and leaves its check not run.
 NOT_RUN = "not-run"
@@ -103,7 +104,7 @@ class Heartbeat:
         self._publish(self._current._replace(reason_for_death=reason, cause=str(error)[:_MOST_CAUSE_CHARACTERS]))
 
     def read(self) -> Activity:
-        return Activity(*self._read(0))
+        return Activity(int.from_bytes(self._memory[:_ACTIVITY_AT]), *self._read(_ACTIVITY_AT))
 
     def status(self) -> Status:
         """Say what the check is doing: its stages, and then its latest step."""
@@ -118,7 +119,7 @@ class Heartbeat:
             return ()  # Nothing is written yet, or it is being written.
 
     def _write(self, start: int, fields: tuple[object, ...]) -> None:
-        text = json.dumps(fields).encode() + b"\0"
+        text = _encoded(fields)
         self._memory[start : start + len(text)] = text
 
     def _drop_from(self, key: object) -> None:
@@ -145,7 +146,11 @@ class Heartbeat:
     def _publish(self, activity: Activity) -> None:
         self._serial += 1
         self._current = activity
-        shown = activity._replace(
-            serial=self._serial, where=activity.where[:_MOST_WHERE_CHARACTERS], is_trial=self._is_trial
-        )
-        self._write(0, shown)
+        _, where, is_launch, reason, cause, _, *rest = activity
+        self._write(_ACTIVITY_AT, (where[:_MOST_WHERE_CHARACTERS], is_launch, reason, cause, self._is_trial, *rest))
+        self._memory[:_ACTIVITY_AT] = self._serial.to_bytes(_ACTIVITY_AT)
+
+
+@functools.lru_cache(maxsize=256)
+def _encoded(fields: tuple[object, ...]) -> bytes:
+    return json.dumps(fields).encode() + b"\0"

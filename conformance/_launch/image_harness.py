@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from kernelgate._declare.kernel import Kernel
-from kernelgate._declare.packing import output_arrays, packed_inputs
+from kernelgate._declare.packing import output_forms, packed_inputs
 from kernelgate._launch.buffers import Layout
 from kernelgate._launch.edge_shapes import edge_advice
 from kernelgate._launch.harness import Harness, KernelNames, user_code
@@ -76,13 +76,13 @@ class ImageHarness(Harness):
 
     def trace(self, shape: Shape) -> list[Traced]:
         """List the launches that the launcher makes at a shape. Nothing is allocated, and none of them runs."""
-        common, outputs = self._common_arguments(shape), output_arrays(self.kernel, shape)
+        common, outputs = self._common_arguments(shape), output_forms(self.kernel, shape)
         launches: list[Traced] = []
         where, advice = f"at {self.kernel.describe(shape)}", edge_advice(self.kernel, shape)
         with self._heartbeat.launching(where, "crash", advice), self._recording_into(launches), user_code():
             packed = self._packed_zeros(shape)
             layouts = {name: Layout.of(each.shape, each.dtype) for name, each in self._wanted_arrays(packed).items()}
-            layouts |= {name: Layout.of(each.shape, each.dtype) for name, each in outputs.items()}
+            layouts |= {name: Layout.of(*form) for name, form in outputs.items()}
             operands = {
                 name: replace(self._operand(None, layout), offset=self._traced_offset(name))
                 for name, layout in layouts.items()
@@ -249,9 +249,10 @@ class ImageHarness(Harness):
         # A dependent launch need not overlap, and as a plain one it gets a poison and late warps of its own.
         may_overlap = self._conditions is not None and _looks_for_overlap(conditions)
         # In front of a call's first launch are our own kernels, which fill its inputs.
-        as_asked = replace(launch.geometry, is_dependent=launch.geometry.is_dependent and self._has_launched)
-        if launch.geometry.is_dependent and not (may_overlap and self._has_launched):
-            launch = replace(launch, geometry=replace(launch.geometry, is_dependent=False))
+        as_asked = launch.geometry
+        if as_asked.is_dependent and not (may_overlap and self._has_launched):
+            launch = replace(launch, geometry=replace(as_asked, is_dependent=False))
+            as_asked = as_asked if self._has_launched else launch.geometry
         self._has_launched = True
         function = launch.function
         if self._watcher is not None:

@@ -64,7 +64,7 @@ class OnDevice(NDArrayOperatorsMixin):
         function = self.library.function(ufunc.__name__)
         if function is not None and method == "__call__" and not options:
             types = _types(ufunc, tuple(map(_type_of, inputs)))
-            data = function(*(self._placed(each, dtype).data for each, dtype in zip(inputs, types, strict=False)))
+            data = function(*map(self._operand, inputs, types))
             result = tuple(map(self._holding, data)) if ufunc.nout > 1 else self._holding(data)
         elif method in _FOLDS and ufunc in _ASSOCIATIVE and options.get("dtype") is None:
             result = _FOLDS[method](ufunc, self, options["axis"] % self.ndim, options.get("keepdims", False))
@@ -111,6 +111,9 @@ class OnDevice(NDArrayOperatorsMixin):
 
     def view(self, dtype: DTypeLike) -> "OnDevice":
         return self._holding(self.library.view(self.data, np.dtype(dtype)))
+
+    def clip(self, low: float, high: float) -> "OnDevice":
+        return self._like(self._call("clip", self.data, low, high))
 
     def copy(self) -> "OnDevice":
         return self._like(self._call("copy", self.data))
@@ -180,6 +183,12 @@ class OnDevice(NDArrayOperatorsMixin):
     def _placed(self, values: Any, dtype: DTypeLike | None = None) -> "OnDevice":
         return OnDevice.of(self.library, values, dtype)
 
+    def _operand(self, values: Any, dtype: np.dtype[Any]) -> Any:
+        """Return the library's array for something that is only read."""
+        if isinstance(values, OnDevice):
+            return values.data if values.dtype == dtype else self.library.cast(values.data, dtype)
+        return self.library.constant(np.asarray(values, dtype))
+
     def _index(self, parts: tuple[Any, ...]) -> tuple[Any, ...]:
         return tuple(self._placed(part).data if isinstance(part, OnDevice | np.ndarray) else part for part in parts)
 
@@ -237,8 +246,7 @@ def _accumulate(ufunc: np.ufunc, array: OnDevice, axis: int, keepdims: bool) -> 
 
 def _where(own: OnDevice, condition: Any, a: Any, b: Any) -> OnDevice:
     dtype = _types(np.maximum, (_type_of(a), _type_of(b)))[-1]
-    operands = own._placed(condition, bool), own._placed(a, dtype), own._placed(b, dtype)
-    return own._holding(own._call("where", *(each.data for each in operands)))
+    return own._holding(own._call("where", *map(own._operand, (condition, a, b), (np.dtype(bool), dtype, dtype))))
 
 
 def _nan_to_num(own: OnDevice, x: OnDevice, nan: float = 0.0, posinf: float | None = None) -> OnDevice:

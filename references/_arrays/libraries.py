@@ -1,6 +1,7 @@
 """PyTorch and CuPy, each behind the few calls that an array on a device needs."""
 
 import contextlib
+import functools
 import importlib
 import sys
 import warnings
@@ -17,6 +18,24 @@ class Library(ABC):
     """Holds arrays on one device. `function` finds the rest by NumPy's names."""
 
     name: str
+
+    def __init__(self) -> None:
+        self._constants: dict[tuple[object, ...], Any] = {}
+
+    def constant(self, array: NDArray[Any]) -> Any:
+        """Do as `upload` does for an array that is only read. Each single number is uploaded once while in use."""
+        if array.size != 1:
+            return self.upload(array)
+        if (key := (array.tobytes(), array.dtype, array.ndim)) not in self._constants:
+            self._constants[key] = self.upload(array)
+        return self._constants[key]
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Surround all work. No kernel of the user's runs meanwhile, so none can have written over a constant."""
+        self._constants.clear()
+        with self._as_current():
+            yield
 
     @abstractmethod
     def function(self, name: str) -> Any:
@@ -45,7 +64,7 @@ class Library(ABC):
     def dtype_of(self, data: Any) -> np.dtype[Any]: ...
 
     @abstractmethod
-    def in_use(self) -> contextlib.AbstractContextManager[None]:
+    def _as_current(self) -> contextlib.AbstractContextManager[None]:
         """Make this the current device, and put aside any setting of the user's that would change a result."""
 
     @abstractmethod
@@ -74,6 +93,7 @@ class Torch(Library):
     name = "PyTorch"
 
     def __init__(self, device: str) -> None:
+        super().__init__()
         self._torch = importlib.import_module("torch")
         self._device = self._torch.device(device)
 
@@ -88,7 +108,7 @@ class Torch(Library):
     def upload(self, array: NDArray[Any]) -> Any:
         if array.size == 1:
             # A copy would wait for the device.
-            return self._torch.full(array.shape, array.item(), dtype=self._type(array.dtype), device=self._device)
+            return self._torch.full(array.shape, array.item(), dtype=_torch_type(array.dtype), device=self._device)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Of an array that is not writable, which this only reads.
             return self._torch.from_numpy(array if min(array.strides) >= 0 else array.copy()).to(
@@ -99,22 +119,22 @@ class Torch(Library):
         return np.asarray(data.cpu().numpy())
 
     def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
-        return self._torch.empty(tuple(shape), dtype=self._type(dtype), device=self._device)
+        return self._torch.empty(tuple(shape), dtype=_torch_type(dtype), device=self._device)
 
     def cast(self, data: Any, dtype: np.dtype[Any]) -> Any:
-        return data.to(self._type(dtype))
+        return data.to(_torch_type(dtype))
 
     def view(self, data: Any, dtype: np.dtype[Any]) -> Any:
-        return data.view(self._type(dtype))
+        return data.view(_torch_type(dtype))
 
     def strided(self, line: Any, shape: Sequence[int], strides: Sequence[int]) -> Any:
         return line.as_strided(tuple(shape), [stride * line.stride(0) for stride in strides])
 
     def dtype_of(self, data: Any) -> np.dtype[Any]:
-        return np.dtype(str(data.dtype).removeprefix("torch."))
+        return _numpy_type(data.dtype)
 
     @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
+    def _as_current(self) -> Iterator[None]:
         with self._torch.autocast(self._device.type, enabled=False):
             yield
 
@@ -125,14 +145,22 @@ class Torch(Library):
     def release(self) -> None:
         self._torch.cuda.empty_cache()
 
-    def _type(self, dtype: np.dtype[Any]) -> Any:
-        return getattr(self._torch, dtype.name)
+
+@functools.cache
+def _numpy_type(dtype: object) -> np.dtype[Any]:
+    return np.dtype(str(dtype).removeprefix("torch."))
+
+
+@functools.cache
+def _torch_type(dtype: np.dtype[Any]) -> Any:
+    return getattr(sys.modules["torch"], dtype.name)
 
 
 class CuPy(Library):
     name = "CuPy"
 
     def __init__(self, index: int) -> None:
+        super().__init__()
         self._cupy = importlib.import_module("cupy")
         self._device = self._cupy.cuda.Device(index)
         # CuPy compiles everything to flush fp32's subnormals, and only PTX of our own keeps them.
@@ -173,7 +201,7 @@ class CuPy(Library):
         return np.dtype(str(data.dtype))
 
     @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
+    def _as_current(self) -> Iterator[None]:
         with self._device:
             yield
 

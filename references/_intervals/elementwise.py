@@ -24,6 +24,8 @@ from kernelgate.references._intervals.error_bounds import (
 from kernelgate.references._intervals.interval import (
     NOWHERE,
     Interval,
+    all_of,
+    any_of,
     anything,
     flushed,
     point,
@@ -82,16 +84,16 @@ def absolute(x: Interval) -> Interval:
 
 def add(a: Interval, b: Interval, may_overflow: bool) -> Interval:
     """Add two intervals. A huge sum is not judged, unless the formula means it to overflow (`may_overflow`)."""
-    low, high, nan = a.low + b.low, a.high + b.high, a.nan | b.nan
-    exact = a.single & b.single
+    low, high, nan = a.low + b.low, a.high + b.high, any_of(a.nan, b.nan)
+    exact = all_of(a.single, b.single)
     if exact.any():
         # The two subtractions show that float64 has not rounded the sum itself.
-        exact = exact & _fits_fp32(low) & (low - a.low == b.low) & (low - b.low == a.low)
+        exact = all_of(exact, _fits_fp32(low), low - a.low == b.low, low - b.low == a.low)
     if not (a.is_finite or b.is_finite):
         # Inf - Inf is NaN. If that happens at only one end, the other end stands for both.
         nan = nan | ((a.high == np.inf) & (b.low == -np.inf)) | ((a.low == -np.inf) & (b.high == np.inf))
         low, high = np.fmin(low, high), np.fmax(low, high)
-    total = flushed(*widened(low, high, np.where(exact, 0.0, U)), nan)
+    total = flushed(*widened(low, high, ~exact * U), nan)
     if may_overflow or total.peak <= JUDGED_MAGNITUDE:
         return total
     return unjudged((total.max_abs > JUDGED_MAGNITUDE) & ~total.infinite, total)
@@ -102,13 +104,13 @@ def product(*factors: Interval) -> Interval:
     # Points and small arrays come first, since they are the cheapest to multiply.
     first, *rest = sorted(factors, key=lambda factor: (not factor.is_point, factor.low.size))
     low, high = first.low, first.high
-    exact = functools.reduce(np.logical_and, (factor.single for factor in factors))
+    exact = all_of(*(factor.single for factor in factors))
     for factor in rest:
         low, high = _multiply_range(low, high, factor)
-        exact = exact & _fits_fp32(low) if exact.any() else NOWHERE
-    nan = functools.reduce(np.logical_or, (factor.nan for factor in factors))
+        exact = all_of(exact, _fits_fp32(low)) if exact.any() else NOWHERE
+    nan = any_of(*(factor.nan for factor in factors))
     if not exact.all():
-        low, high = widened(low, high, np.where(exact, 0.0, len(rest) * U))
+        low, high = widened(low, high, ~exact * (len(rest) * U))
     return _with_overflow_and_underflow(Interval(low, high, nan), factors)
 
 
@@ -230,13 +232,13 @@ def where(condition: Interval, a: Interval, b: Interval) -> Interval:
 
 def either(a: Interval, b: Interval) -> Interval:
     """Return the smallest interval that holds both."""
-    return Interval(np.fmin(a.low, b.low), np.fmax(a.high, b.high), a.nan | b.nan)
+    return Interval(np.fmin(a.low, b.low), np.fmax(a.high, b.high), any_of(a.nan, b.nan))
 
 
 def round_to(x: Interval, format: Format) -> Interval:
     """Round both ends to a format."""
     low, high, may_be_nan = format.round_range(x.low, x.high)
-    return flushed(low, high, x.nan | may_be_nan)
+    return flushed(low, high, any_of(x.nan, may_be_nan))
 
 
 def _fits_fp32(values: Array) -> Array:

@@ -1,5 +1,6 @@
 """An interval: the values that a correct kernel may hold at one step. It is a range, and may also include NaN."""
 
+import functools
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -128,7 +129,7 @@ def unjudged(where: Array, value: Interval) -> Interval:
     if not where.any():
         return value
     where = where & ~np.isnan(value.low)
-    return Interval(np.where(where, -np.inf, value.low), np.where(where, np.inf, value.high), value.nan | where)
+    return Interval(np.where(where, -np.inf, value.low), np.where(where, np.inf, value.high), any_of(value.nan, where))
 
 
 def anything(where: Array, value: Interval) -> Interval:
@@ -140,8 +141,20 @@ def replaced(where: Array, number: float, value: Interval) -> Interval:
     """Set both ends to `number` where the mask is true."""
     if not where.any():
         return value
-    nan = value.nan | where if np.isnan(number) else value.nan
+    nan = any_of(value.nan, where) if np.isnan(number) else value.nan
     return Interval(np.where(where, number, value.low), np.where(where, number, value.high), nan)
+
+
+def any_of(*masks: Array) -> Array:
+    """Return where some mask is true. A single False is left out, since it makes NumPy twenty times slower."""
+    arrays = [mask for mask in masks if mask.ndim or mask]
+    return functools.reduce(np.logical_or, arrays) if arrays else NOWHERE
+
+
+def all_of(*masks: Array) -> Array:
+    """Return where every mask is true, in the same way."""
+    arrays = [mask for mask in masks if mask.ndim or not mask]
+    return functools.reduce(np.logical_and, arrays) if arrays else EVERYWHERE
 
 
 def any_along(mask: Array, axis: int) -> Array:

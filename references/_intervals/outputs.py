@@ -25,7 +25,7 @@ from kernelgate.references._intervals.arithmetic import Intervals
 from kernelgate.references._intervals.elementwise import where
 from kernelgate.references._intervals.error_bounds import STRICT, ErrorBounds
 from kernelgate.references._intervals.expected import ExactIntegers, Expected
-from kernelgate.references._intervals.interval import Interval, anything, point
+from kernelgate.references._intervals.interval import Interval, any_of, anything, point
 from kernelgate.references._intervals.regrouped import RegroupedEvaluation
 
 Blocks = Callable[[Evaluation[Any]], Iterable[tuple[str, Window]]]
@@ -89,8 +89,10 @@ def expect(
             stored = _stored_range(value, into.roundings)
             parts += [(into.low, stored.low), (into.high, stored.high), (into.nan, stored.nan)]
             parts += [(into.middle, value.middle), (into.radius, value.radius)]
+        place = region(output, window)
         for array, part in parts:
-            array[region(output, window)] = as_operand(op, output, np.broadcast_to(part, value.low.shape))
+            whole = part if part.shape == value.low.shape else np.broadcast_to(part, value.low.shape)
+            array[place] = as_operand(op, output, whole)
     return expected | {each.name: _with_fewer_bits(op, each, expected[each.name], sizes[each.name]) for each in coarse}
 
 
@@ -138,7 +140,7 @@ def _stored_range(value: Interval, roundings: tuple[Format, ...]) -> Interval:
     is_unjudged = (value.low == -np.inf) & (value.high == np.inf)
     for format in roundings:
         low, high, may_be_nan = format.round_range(value.low, value.high)
-        value = Interval(low, high, value.nan | may_be_nan)
+        value = Interval(low, high, any_of(value.nan, may_be_nan))
     store = roundings[-1]
     if not store.is_float:
         # No standard says what NaN or a number out of range becomes as an integer.

@@ -98,7 +98,8 @@ def bind(function: Function, geometry: Geometry, values: Sequence[object]) -> tu
         except ValueError as error:
             raise KernelFaultError("bad-launch", f"{function.name}, parameter {parameter.name}: {error}") from None
     shared_bytes += sum(argument.nbytes for argument in arguments if isinstance(argument, Local))
-    return replace(geometry, shared_bytes=shared_bytes), arguments
+    is_same = shared_bytes == geometry.shared_bytes
+    return geometry if is_same else replace(geometry, shared_bytes=shared_bytes), arguments
 
 
 def _triple(size: Any) -> Triple:

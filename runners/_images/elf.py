@@ -29,6 +29,7 @@ _MAX_TABLE_BYTES = 64 << 20
 # Names may share their endings, so they can add up to more than their table, but not to many times more.
 _NAME_SHARING = 16
 _NOBITS, _NOTE, _SYMTAB = (ENUM_SH_TYPE_BASE[f"SHT_{name}"] for name in ("NOBITS", "NOTE", "SYMTAB"))
+_DYNAMIC, _NEEDED = ENUM_SH_TYPE_BASE["SHT_DYNAMIC"], 1
 _SYMTAB_SHNDX = ENUM_SH_TYPE_BASE["SHT_SYMTAB_SHNDX"]
 
 
@@ -154,6 +155,15 @@ class Elf:
         """Each section's address and alignment."""
         table = self.span.part(self._header.sections_offset, _SECTION_BYTES * len(self.sections), "the section table")
         return self._rows(table, "<16xQ24xQ8x")
+
+    def needed(self) -> list[str]:
+        """List the libraries that it links directly."""
+        names: list[str] = []
+        for section in self.sections:
+            if section.type == _DYNAMIC and section.link < len(self.sections):
+                rows = [(value,) for tag, value in self._rows(self.contents(section), "<qQ") if tag == _NEEDED]
+                names += self._names(self.sections[section.link], list(rows))
+        return names
 
     def contents(self, section: Section) -> Span:
         return self.span.part(section.offset, section.size, section.name[:100] or "a section")

@@ -8,7 +8,7 @@ import numpy as np
 
 from kernelgate._declare.kernel import Kernel, NamedCall
 from kernelgate._declare.options import Refused
-from kernelgate._declare.packing import output_arrays, packed_inputs
+from kernelgate._declare.packing import output_forms, packed_inputs
 from kernelgate._launch.buffers import Layout
 from kernelgate.references._protocol import Shape
 from kernelgate.runners._api.device import DeviceArray, Pointer
@@ -49,7 +49,11 @@ def _call(kernel: Kernel, variant: Mapping[str, Any], shape: Shape) -> None:
         name: np.broadcast_to(np.zeros((), each.format.dtype), each.extents(shape))
         for name, each in kernel.op.inputs.items()
     }
-    values = output_arrays(kernel, shape) | packed_inputs(kernel, zeros, shape, variant)
+    outputs = {
+        name: np.broadcast_to(np.zeros((), dtype), extents)
+        for name, (extents, dtype) in output_forms(kernel, shape).items()
+    }
+    values = outputs | packed_inputs(kernel, zeros, shape, variant)
     operands = {name: _operand(kernel, each) if isinstance(each, np.ndarray) else each for name, each in values.items()}
     given = {**settings, **shape, **operands, "setup": setup, "scratch": lambda nbytes: Pointer(None)}
     NamedCall(kernel.launcher, kernel.op)(given)

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from elftools.common.exceptions import ELFError
-from elftools.elf.dynamic import DynamicSection
-from elftools.elf.elffile import ELFFile
 
 from kernelgate.runners._api.device import Geometry, Resources, Traced
 from kernelgate.runners._api.scheduler import Original, SecondBuild
+from kernelgate.runners._images.elf import Elf
+from kernelgate.runners._images.records import ImageError
+from kernelgate.runners._images.spans import Span
 from kernelgate.runners._platform import mapped_files
 from kernelgate.runners._ptx.rewriting import Written
 
@@ -100,15 +100,12 @@ def _extension_digest(path: Path) -> str | None:
     """Return a library's SHA-256 if it is a PyTorch extension, and otherwise None."""
     if is_pytorchs(path):
         return None
-    with contextlib.suppress(OSError, ELFError), path.open("rb") as file:
-        if str(path) in torch.ops.loaded_libraries or any(
-            map(_needs_pytorch, ELFFile(file).iter_sections("SHT_DYNAMIC"))
-        ):
-            file.seek(0)
-            return hashlib.file_digest(file, "sha256").hexdigest()
+    with contextlib.suppress(OSError, ImageError):
+        if str(path) in torch.ops.loaded_libraries or _links_pytorch(path):
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
     return None
 
 
-def _needs_pytorch(section: Any) -> bool:
-    tags = section.iter_tags("DT_NEEDED") if isinstance(section, DynamicSection) else ()
-    return any(getattr(tag, "needed", "").startswith(("libtorch", "libc10")) for tag in tags)
+def _links_pytorch(path: Path) -> bool:
+    return any(name.startswith(("libtorch", "libc10")) for name in Elf(Span.open(path, path.name)).needed())
