@@ -168,7 +168,7 @@ def array_library(request):
     if request.param == "cpu":
         return TorchOnCpu()
     request.getfixturevalue("cuda")
-    return libraries.Torch("cuda") if "torch" in request.param else libraries.CuPy(0)
+    return libraries.Torch("cuda:0") if "torch" in request.param else libraries.CuPy(0)
 
 
 @pytest.fixture

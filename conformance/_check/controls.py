@@ -1,7 +1,8 @@
 """Run the controls of `kg.check` and `kernelgate check`, most of them on idle cores while the kernel is checked.
 
-The first control of each gate always runs in the kernel's own process, which shows that the kernel's code has not
-stopped that gate from failing. So does any control that a worker did not get to, or did not see fail as planted.
+The first control of each gate that applies always runs in the kernel's own process, which shows that the kernel's code
+has not stopped that gate from failing. So does any control that a worker did not get to, or did not see fail as
+planted.
 """
 
 import contextlib
@@ -19,7 +20,7 @@ from kernelgate._run.controls import controls_for
 from kernelgate._run.outcomes import resolve_control, resolve_outcome
 from kernelgate._run.results import CheckResult, ControlResult
 from kernelgate._run.worker import SHARED_BACKENDS, Worker
-from kernelgate.receipts._format.outcomes import ControlOutcome
+from kernelgate.receipts._format.outcomes import ControlOutcome, Outcome
 from kernelgate.receipts._progress import Progress
 from kernelgate.runners._registry import TORCH
 
@@ -34,6 +35,8 @@ class Controls:
         self._without_fault: dict[Baseline, CheckResult] = {}
         #: By the baseline and the fault's name.
         self.results: dict[tuple[Baseline, str], ControlResult] = {}
+        #: Likewise, those that a worker has seen fail as planted.
+        self.from_workers: dict[tuple[Baseline, str], ControlResult] = {}
 
     def result(self, baseline: Baseline, fault: InjectedFault) -> ControlResult:
         kernel, request = baseline.kernel, replace(baseline.request, is_control=True)
@@ -51,10 +54,12 @@ class Controls:
         for request in _last_of_each_gate(report.checks):
             controls = list(controls_for(report.kernel, request, report.probe.capabilities))
             with progress.step(f"controls of {title_of(Request(request.gate, request.backend))}", len(controls)):
-                for baseline, fault in controls:
+                for number, (baseline, fault) in enumerate(controls):
                     planted = replace(baseline.request, fault=fault.name)
+                    may_move = number > 0 or not _applies(report, request.gate)
+                    elsewhere = self.from_workers.get((baseline, fault.name)) if may_move else None
                     report.planted[planted] = (baseline, fault)
-                    report.controls[planted] = self.result(baseline, fault)
+                    report.controls[planted] = elsewhere or self.result(baseline, fault)
                     progress.advance()
 
 
@@ -72,7 +77,7 @@ class ControlWorkers:
         """Run controls for as long as the block does, and give it the requests in the order in which to check them."""
         backend = requests[0].backend
         workers = self._workers if backend in SHARED_BACKENDS else ()
-        self._waiting += _movable(report, requests) if workers else ()
+        self._waiting += _by_baseline(report, requests) if workers else ()
         self._threads = [threading.Thread(target=self._work, args=(each, backend, report.probe)) for each in workers]
         for thread in self._threads:
             thread.start()
@@ -114,7 +119,7 @@ class ControlWorkers:
                 self._has_begun = True
                 for baseline, fault in self._waiting.popleft():
                     if (result := own.result(baseline, fault)).outcome is ControlOutcome.RED:
-                        self._controls.results[baseline, fault.name] = result
+                        self._controls.from_workers[baseline, fault.name] = result
 
 
 def _last_of_each_gate(requests: Iterable[Request]) -> Iterable[Request]:
@@ -122,10 +127,14 @@ def _last_of_each_gate(requests: Iterable[Request]) -> Iterable[Request]:
     return {request.gate: request for request in requests}.values()
 
 
-def _movable(report: Report, requests: Sequence[Request]) -> list[list[_Control]]:
-    """List the controls that workers may take, by baseline. Those with the most faults come first."""
+def _applies(report: Report, gate: str) -> bool:
+    return any(each.gate == gate and result.outcome != Outcome.NOT_APPLICABLE for each, result in report.checks.items())
+
+
+def _by_baseline(report: Report, requests: Sequence[Request]) -> list[list[_Control]]:
+    """List the controls by their baseline. Those with the most faults come first."""
     by_baseline: dict[Baseline, list[_Control]] = {}
     for request in _last_of_each_gate(requests):
-        for baseline, fault in list(controls_for(report.kernel, request, report.probe.capabilities))[1:]:
+        for baseline, fault in controls_for(report.kernel, request, report.probe.capabilities):
             by_baseline.setdefault(baseline, []).append((baseline, fault))
     return sorted(by_baseline.values(), key=len, reverse=True)

@@ -6,6 +6,7 @@ import numpy as np
 
 from kernelgate._inputs.cases import Case
 from kernelgate._judge.compare import Distinct, chunks
+from kernelgate._launch.outputs import Stored
 from kernelgate.references._formats import Array, decode
 from kernelgate.references._protocol import Expected, Operand
 
@@ -24,7 +25,7 @@ def scale_line(case: Case, output: Operand, expected: Expected, stored: Array) -
     """
     if not output.format.is_float:
         return ""
-    chunk = next(chunks(Distinct(case, output, {}, stored), expected))
+    chunk = next(chunks(Distinct(case, output, {}, Stored(stored)), expected))
     values, exact = decode(chunk.stored).astype(np.float64), chunk.expected.middle
     usable = np.isfinite(values) & np.isfinite(exact) & (exact != 0)
     is_wrong = ((values < chunk.expected.low) | (values > chunk.expected.high))[usable]

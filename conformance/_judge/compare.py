@@ -93,7 +93,7 @@ class Distinct(NamedTuple):
     output: Operand
     #: The indices that are kept, along each batch dimension that repeats.
     kept: Mapping[str, Array]
-    array: Array
+    stored: Stored
 
     @classmethod
     def of(cls, case: Case, output: Operand, stored: Stored) -> "Distinct":
@@ -101,7 +101,11 @@ class Distinct(NamedTuple):
         for dim in case.gathered_dims(output):
             if len(case.indices[dim]) > case.input_set.shape[dim]:
                 kept[dim], stored = stored.distinct(output.dims.index(dim), case.indices[dim])
-        return cls(case, output, kept, stored.array)
+        return cls(case, output, kept, stored)
+
+    @property
+    def array(self) -> Array:
+        return self.stored.array
 
     @property
     def in_set(self) -> dict[str, Array]:
@@ -170,7 +174,7 @@ def wrong_elements(
 def right_elements(case: Case, output: Operand, expected: Expected, stored: Array, poison_word: int | None) -> Array:
     """Return a mask of the elements of `stored` that are right."""
     right = np.empty(stored.shape, bool)
-    for chunk in chunks(Distinct(case, output, {}, stored), expected):
+    for chunk in chunks(Distinct(case, output, {}, Stored(stored)), expected):
         spans = {dim: slice(at[0], at[-1] + 1) for dim, at in chunk.indices.items()}
         index: list[Any] = [*(spans.get(dim, slice(None)) for dim in output.dims), ...]
         right[*index] = _is_right(chunk, decode(chunk.stored), poison_word)
@@ -181,7 +185,11 @@ def holds_poison(stored: Array, word: int | None) -> Array:
     """Return a mask of the elements that are made of a 16-bit poison word. One byte is too little to tell."""
     if word is None or stored.itemsize < 2:
         return np.zeros(stored.shape, bool)
-    return np.asarray(bits_of(stored) == int.from_bytes(word.to_bytes(2) * (stored.itemsize // 2)))
+    return np.asarray(bits_of(stored) == poison_bits(word, stored.itemsize))
+
+
+def poison_bits(word: int, itemsize: int) -> int:
+    return int.from_bytes(word.to_bytes(2) * (itemsize // 2))
 
 
 def is_nan_poison(word: int | None) -> bool:
@@ -196,9 +204,12 @@ def _is_right(chunk: Chunk, values: Array, poison_word: int | None) -> Array:
     return right
 
 
-def chunks(distinct: Distinct, expected: Expected, elements: int = 0) -> Iterator[Chunk]:
-    """Cut an output into parts of about so many elements, along the first batch dimension and then others."""
-    _, output, kept, stored = distinct
+def chunks(distinct: Distinct, expected: Expected, elements: int = 0, bits: Array | None = None) -> Iterator[Chunk]:
+    """Cut an output, or its `bits` on a GPU, into parts of about so many elements.
+
+    The cuts go along the first batch dimension, and then along others.
+    """
+    output, kept, stored = distinct.output, distinct.kept, distinct.array if bits is None else bits
     in_set, elements = distinct.in_set, elements or _CHUNK_ELEMENTS
     if not in_set:
         yield from _pieces(output, Chunk({}, stored, expected), elements)

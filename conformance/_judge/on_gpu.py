@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kernelgate._judge.compare import Distinct, Score, chunks, count, holds_poison, is_nan_poison
+from kernelgate._judge.compare import Distinct, Score, chunks, count, is_nan_poison, poison_bits
 from kernelgate.references._formats import Array, decode
 from kernelgate.references._protocol import Offloaded, Part
 
@@ -14,18 +14,21 @@ def passing_score(
     distinct: Distinct, intervals: Offloaded, poison_word: int | None, *, with_resolution: bool
 ) -> Score | None:
     """Return an output's score if all of it is right. Return None if the host must judge it."""
-    name, total = distinct.output.name, Score()
+    name, dtype, total = distinct.output.name, distinct.output.format.dtype, Score()
     if not intervals.is_resident(name):
         return None
-    if is_nan_poison(poison_word) and holds_poison(distinct.array, poison_word).any():
-        return None
-    if name in intervals.samples and not _host_agrees(distinct, intervals.samples[name]):
-        return None
+    # The word is positive as a signed integer too.
+    poison = poison_bits(poison_word, dtype.itemsize) if poison_word and is_nan_poison(poison_word) else None
     try:
-        with intervals.resident(name) as expected:
-            for chunk in chunks(distinct, expected, _CHUNK_ELEMENTS):
-                values = intervals.decoded(chunk.stored)
-                if not chunk.expected.admits(values).all():
+        with (
+            intervals.resident(name) as expected,
+            intervals.bits(distinct.stored.as_tensor(), lambda: distinct.array) as bits,
+        ):
+            if name in intervals.samples and not _host_agrees(distinct, bits, intervals.samples[name]):
+                return None
+            for chunk in chunks(distinct, expected, _CHUNK_ELEMENTS, bits):
+                values = intervals.decoded(chunk.stored, dtype)
+                if not chunk.expected.admits(values).all() or (poison and (chunk.stored == poison).any()):
                     return None
                 total.include(count(chunk.expected, values, is_right=True, with_resolution=with_resolution))
     except Exception:
@@ -33,15 +36,16 @@ def passing_score(
     return total
 
 
-def _host_agrees(distinct: Distinct, sample: Part) -> bool:
+def _host_agrees(distinct: Distinct, bits: Array, sample: Part) -> bool:
     """Judge some of the elements for which the host has intervals of its own."""
     output, in_set, room = distinct.output, distinct.in_set, _MOST_SAMPLED_ELEMENTS
     launched: list[Array] = []
     within: list[Array] = []
-    for dim, size, span in list(zip(output.dims, distinct.array.shape, sample.region, strict=False))[::-1]:
+    for dim, size, span in list(zip(output.dims, bits.shape, sample.region, strict=False))[::-1]:
         entries = in_set.get(dim, np.arange(size))
         start, stop, _ = span.indices(distinct.case.input_set.shape[dim])
         launched.insert(0, np.flatnonzero((start <= entries) & (entries < stop))[:room])
         within.insert(0, entries[launched[0]] - start)
         room = max(1, room // max(1, len(launched[0])))
-    return bool(sample.expected[np.ix_(*within)].admits(decode(distinct.array[np.ix_(*launched)])).all())
+    stored = np.ascontiguousarray(bits[np.ix_(*launched)]).view(output.format.dtype)
+    return bool(sample.expected[np.ix_(*within)].admits(decode(stored)).all())

@@ -93,7 +93,6 @@ class Harness(ABC):
         packed = self._pack(inputs, shape)
         placed, layouts = self._place_operands(packed, shape, conditions)
         buffers = {each.name: each for each in placed.values()}
-        self._buffers.send(buffers.values())
         scratch: list[Placed] = []
 
         def new_scratch(nbytes: int) -> Any:
@@ -112,6 +111,7 @@ class Harness(ABC):
         checked = {} if self.device.info.has_unmapped_pages else placed
         scheduled = self.scheduling.calling(schedule, checked) if self.scheduling else contextlib.nullcontext()
         with scheduled, self._launching(shape, conditions, is_behind_others=self._queued > 0):
+            self._buffers.send(buffers.values())
             returned = self._call({**packed, **common, **operands, "scratch": new_scratch}, shape, conditions)
             wait = self._buffers.fetch(buffers.values())
             finish = partial(self._result, placed, layouts, buffers, scratch, returned)

@@ -20,6 +20,10 @@ class Stored:
         self.array = array
         self.shape = array.shape
 
+    def as_tensor(self) -> object:
+        """View its bits as a tensor of signed integers, if PyTorch holds it."""
+        return None
+
     def kept(self) -> "Stored":
         """Copy it, so that it outlasts the next launch."""
         return Stored(self.array.copy())
@@ -60,6 +64,9 @@ class StoredRows(Stored):
     def array(self) -> Array:  # type: ignore[override]
         array = self._rows.read().view(self._dtype).reshape(self._device_shape)
         return array if self._order == sorted(self._order) else array.transpose(np.argsort(self._order)).copy()
+
+    def as_tensor(self) -> object:
+        return self._rows.as_tensor(self._device_shape, np.argsort(self._order).tolist())
 
     def kept(self) -> Stored:
         try:

@@ -1,15 +1,19 @@
 """Watch the collection, so that a receipt can tell what each file declares beside what the run selected."""
 
+import contextlib
 import fnmatch
 import functools
+import gc
+import sys
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
 
 from kernelgate._catalog import REGISTRY
+from kernelgate._collector import collector_paused
 from kernelgate._plugin import options
 
 if TYPE_CHECKING:
@@ -76,6 +80,19 @@ def cause_of(report: pytest.CollectReport | pytest.TestReport) -> str:
     return report.longreprtext.strip().rpartition("\n")[2].removeprefix("E ").strip()
 
 
+@contextlib.contextmanager
+def _importing_torch_quickly(path: Path) -> Iterator[None]:
+    """Keep the cycle collector from PyTorch, if a file of declarations is the first to import that.
+
+    It would visit those objects for a second in all, during the import and as pytest ends.
+    """
+    is_first = is_contract_file(path) and "torch" not in sys.modules
+    with collector_paused() if is_first else contextlib.nullcontext():
+        yield
+        if is_first and "torch" in sys.modules:
+            gc.freeze()
+
+
 class CollectionWatcher:
     """Records the modules that pytest collects, the files that they read, and those that it could not collect."""
 
@@ -109,7 +126,7 @@ class CollectionWatcher:
             return (yield)
         reads = self._reads = reads_of(self._config)
         reads.collected.add(collector.path.resolve())
-        with reads.listening(is_foreign=is_foreign):
+        with reads.listening(is_foreign=is_foreign), _importing_torch_quickly(collector.path):
             return (yield)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:

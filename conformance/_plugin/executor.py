@@ -32,7 +32,7 @@ from kernelgate._run.worker_process import EXTRA_VARIABLES, WorkerProcess
 from kernelgate.receipts._progress import Progress, Status
 from kernelgate.receipts._render.status_lines import Display
 from kernelgate.references._errors import DeclarationError
-from kernelgate.runners._registry import runner_named
+from kernelgate.runners._registry import TORCH, runner_named
 
 _EXECUTOR = pytest.StashKey["CheckExecutor"]()
 #: NVIDIA's driver makes one context at a time, so with more they would all be ready only with the last.
@@ -96,6 +96,9 @@ class CheckExecutor:
         else:
             self._checks = self._new_worker(processes.first)
             self._checks.import_ahead(*processes.modules)
+            # Its context is then ready by when this process has imported PyTorch too.
+            if "torch" in processes.modules and "cuda" in self.placement.named:
+                self._checks.begin("probe", TORCH.name, "cuda")
 
     def take_extras(self, wanted: int) -> list["CheckExecutor"]:
         """Return executors like this one with workers of their own, for the caller to close."""
@@ -247,8 +250,9 @@ class CheckExecutor:
         with contextlib.suppress(DeclarationError):
             runner_controls(runner_named(runner), backend)
         probe = self._checks.probe(runner, backend)
-        for worker in self._started_early[:OPENING_AT_ONCE] if probe.device and backend in SHARED_BACKENDS else ():
-            worker.begin("probe", runner, backend)
+        if probe.device and backend in SHARED_BACKENDS and backend in (self.placement.named or [backend]):
+            for worker in self._started_early[:OPENING_AT_ONCE]:
+                worker.begin("probe", runner, backend)
         return probe
 
     def _new_checks(self) -> Checks:

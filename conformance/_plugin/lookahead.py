@@ -20,6 +20,7 @@ is taken.
 """
 
 import itertools
+import math
 import os
 import threading
 from collections.abc import Iterator, Sequence
@@ -44,7 +45,7 @@ from kernelgate.receipts._progress import Status
 _MOST_MOVED_COST = 1 << 28
 # Near the end, long checks go first, so that no worker is left with one when the others are done.
 _LAST_JOBS_PER_WORKER = 4
-_RELATIVE_SECONDS = {"gate1": 2, "gate2": 3, "gate3": 4}
+_RELATIVE_SECONDS = {"gate1": 2, "gate2": 4, "gate3": 4}
 _DECIDING_MARKS = ("skip", "skipif", "xfail")
 _TEST_HOOKS = ("pytest_runtest_protocol", "pytest_runtest_setup", "pytest_runtest_call")
 
@@ -70,7 +71,9 @@ class _Job:
         """A rough measure of the time that it takes."""
         item = self.items[0]
         assert isinstance(item.kernel, Kernel)
-        return _RELATIVE_SECONDS.get(item.gate, 1) * len(all_shapes(item.kernel))
+        costs = (min(launch_cost(item.kernel, shape), _MOST_MOVED_COST) for shape in all_shapes(item.kernel))
+        # A large shape gets fewer launches.
+        return _RELATIVE_SECONDS.get(item.gate, 1) * sum(math.pow(cost, 1 / 4) for cost in costs)
 
 
 class Lookahead:

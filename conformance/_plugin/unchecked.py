@@ -10,6 +10,8 @@ from kernelgate._plugin.items import CheckItem, KernelNode
 from kernelgate.receipts._format.predicate import RunProblem
 from kernelgate.receipts._text import abridged_lines
 from kernelgate.runners._api.runner import ChipTracing
+from kernelgate.runners._compilers.tools import find_tool
+from kernelgate.runners._errors import UnavailableError
 from kernelgate.runners._registry import is_built_in
 
 # Those whose compilers need no device.
@@ -51,10 +53,20 @@ def _uncompiled(executor: CheckExecutor, kernel: Kernel, compiled_on: set[str]) 
         if not has_compiler or build.runner.chip_tracing is not ChipTracing.OFFLINE or compiled.issuperset(build.paths):
             continue
         # Intel's compiler is no judge of OpenCL C that another driver here would take.
-        if backend == "xpu" and "opencl" in kernel.builds and executor.placement.has_device(kernel, "opencl"):
+        if backend == "xpu" and "opencl" in kernel.builds and _is_left_to_opencl(executor, kernel):
             continue
         # A CUDA file that is also built as HIP has been shown to be code.
         if backend == "hip" and "cuda" in kernel.builds and set(build.paths) <= set(kernel.builds["cuda"].paths):
             continue
         if not any(known.reason == "compile-error" and known.backend in (None, backend) for known in kernel.known):
             yield backend
+
+
+def _is_left_to_opencl(executor: CheckExecutor, kernel: Kernel) -> bool:
+    # To open a device takes long, and without ocloc nothing would compile the text anyway.
+    if all(source.is_text for source in kernel.sources("xpu")):
+        try:
+            find_tool("ocloc")
+        except UnavailableError:
+            return True
+    return executor.placement.has_device(kernel, "opencl")

@@ -23,7 +23,7 @@ def asarray(values: Any) -> NDArray[Any]:
 
 
 def beside(array: NDArray[Any], values: NDArray[Any]) -> NDArray[Any]:
-    """Return some values of the host's on the device that an array is on, if any."""
+    """Return some values on the device that an array is on, if any."""
     return asarray(OnDevice.of(array.library, values)) if isinstance(array, OnDevice) else values
 
 

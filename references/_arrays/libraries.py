@@ -25,7 +25,10 @@ class Library(ABC):
     def constant(self, array: NDArray[Any]) -> Any:
         """Do as `upload` does for an array that is only read. Each single number is uploaded once while in use."""
         if array.size != 1:
-            return self.upload(array)
+            compact = array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]
+            if compact.size == array.size:
+                return self.upload(array)
+            return self.function("broadcast_to")(self.constant(compact), array.shape)
         if (key := (array.tobytes(), array.dtype, array.ndim)) not in self._constants:
             self._constants[key] = self.upload(array)
         return self._constants[key]
@@ -36,6 +39,10 @@ class Library(ABC):
         self._constants.clear()
         with self._as_current():
             yield
+
+    def holds(self, data: object) -> bool:
+        """Tell whether something is an array of its own, on its device."""
+        return False
 
     @abstractmethod
     def function(self, name: str) -> Any:
@@ -96,6 +103,9 @@ class Torch(Library):
         super().__init__()
         self._torch = importlib.import_module("torch")
         self._device = self._torch.device(device)
+
+    def holds(self, data: Any) -> bool:
+        return isinstance(data, self._torch.Tensor) and data.device == self._device
 
     def function(self, name: str) -> Any:
         torch = self._torch

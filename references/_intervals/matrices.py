@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from kernelgate.references._arrays.array import beside
 from kernelgate.references._evaluate.contraction import contract
 from kernelgate.references._formats import Array
 from kernelgate.references._intervals import elementwise
@@ -68,7 +69,7 @@ def _finite_dot(
 
 def _with_nonfinite_products(total: Interval, left: Interval, right: Interval, axis: int, skippable: Array) -> Interval:
     """Complete the sum of the finite terms with the products that have an infinity or a NaN."""
-    multiplied = np.broadcast_to(~skippable, left.low.shape)
+    multiplied = np.broadcast_to(beside(left.low, ~skippable), left.low.shape)
     must_be_nan = (
         any_along(np.isnan(left.low), axis)
         | _any_both(multiplied, np.isnan(right.low), axis)

@@ -2,10 +2,10 @@
 
 On `cuda`, this uses PyTorch, or else CuPy, and there is nothing to set. The check's detail says when it did.
 
-It is the host's code, on that library's arrays, and it takes up to half of the free memory. A checksum shows whether a
-kernel has written over the intervals. The host also computes a random part of each check's first ones, and the part
-that holds each failure, and judges both by its own. If that sample differs, or the library raises an error, the host
-does all the rest, and the detail says why.
+It is the host's code, on that library's arrays, and it takes up to three quarters of the free memory. A checksum shows
+whether a kernel has written over the intervals. The host also computes a random part of each check's first ones, and
+the part that holds each failure, and judges both by its own. If that sample differs, or the library raises an error,
+the host does all the rest, and the detail says why.
 
 These stay on the host:
 
@@ -18,7 +18,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,8 +36,9 @@ _LEAST_WORK_TO_IMPORT = 1 << 24
 _SHARE_OF_MEMORY = 1 / 2
 _BYTES_PER_ELEMENT = 512
 _MOST_WINDOW_ELEMENTS = 1 << 25
-# The intervals of an output stay on the GPU if it is no larger than so many windows.
-_MOST_RESIDENT_WINDOWS = 4
+# The intervals of an output stay on the GPU if it is no larger than so many windows would be. They take 34 bytes for
+# each element, so that is about a quarter of the free memory.
+_MOST_RESIDENT_WINDOWS = 8
 # A GPU's float64 sums and functions differ from the host's in their last bits, which seldom moves a rounded end.
 _ONE_DIFFERS_IN = 1000
 
@@ -106,19 +107,26 @@ class Offloaded(Mapping[str, Expected]):
                 raise ArithmeticError(f"the intervals of {name} were overwritten")
             yield self._computed[name]
 
-    def decoded(self, stored: Array) -> Array:
-        """Do as `decode` does for floats, with the result on the GPU. Only the stored bits travel."""
-        if stored.dtype == np.float32:
-            uploaded = OnDevice.of(self._library, stored)
-            values = uploaded.astype(np.float64)
-        else:
-            uploaded = OnDevice.of(self._library, stored.view(f"i{stored.itemsize}"))
-            every = np.arange(256**stored.itemsize, dtype=f"u{stored.itemsize}").view(stored.dtype)
-            # A negative index counts from the table's end, which is where the unsigned bits point.
-            values = OnDevice.of(self._library, decode(every)).take(uploaded, 0)
-        # The allocator may hand this memory to the kernel next, which would then find a right answer in its output.
-        uploaded[...] = 0
-        return asarray(values)
+    @contextlib.contextmanager
+    def bits(self, tensor: object, on_host: Callable[[], Array]) -> Iterator[Array]:
+        """Give an output's bits as signed integers on the GPU. They are uploaded unless `tensor` has them there."""
+        if self._library.holds(tensor):
+            yield asarray(OnDevice(self._library, tensor))
+            return
+        stored = on_host()
+        uploaded = OnDevice.of(self._library, stored.view(f"i{stored.itemsize}"))
+        try:
+            yield asarray(uploaded)
+        finally:
+            # The allocator may hand this memory to the kernel next, which would then find a right answer in its output.
+            uploaded[...] = 0
+
+    def decoded(self, bits: Array, dtype: np.dtype[Any]) -> Array:
+        """Do as `decode` does for floats of a type, given their `bits` on the GPU."""
+        if dtype == np.float32:
+            return bits.view(dtype).astype(np.float64)
+        # A negative index counts from the table's end, which is where the unsigned bits point.
+        return asarray(OnDevice.of(self._library, _every_value(dtype)).take(bits, 0))
 
 
 class Offload:
@@ -167,8 +175,8 @@ class Offload:
     def _on_device(self, library: libraries.Library, compute: Compute, around: Around) -> Offloaded:
         self.used = library
         with library.in_use():
-            window = min(_MOST_WINDOW_ELEMENTS, int(library.free_bytes() * _SHARE_OF_MEMORY) // _BYTES_PER_ELEMENT)
-            expected = Offloaded(library, site_on(library, window), compute, around)
+            room = int(library.free_bytes() * _SHARE_OF_MEMORY) // _BYTES_PER_ELEMENT
+            expected = Offloaded(library, site_on(library, room), compute, around)
             if not self._is_sampled:
                 expected.take_samples()
                 self._is_sampled = True
@@ -206,19 +214,24 @@ def offloaded(compute: Compute, around: Around) -> Mapping[str, Expected]:
     return offload.expect(compute, around)
 
 
-def site_on(library: libraries.Library, window_elements: int) -> Site:
-    """Return a library's device as a place to evaluate a formula."""
+def site_on(library: libraries.Library, room: int) -> Site:
+    """Return a library's device as a place to evaluate a formula. It has `room` for a window of so many elements."""
 
     def place(values: Any) -> Any:
         # Steps on single numbers are quicker on the host.
         return values if values.size == 1 else OnDevice.of(library, values)
 
     def empty(extents: tuple[int, ...], kind: type) -> Array:
-        if not 1 < math.prod(extents) <= _MOST_RESIDENT_WINDOWS * window_elements:
+        if not 1 < math.prod(extents) <= _MOST_RESIDENT_WINDOWS * room:
             return np.empty(extents, kind)
         return asarray(OnDevice(library, library.empty(extents, np.dtype(kind))))
 
-    return Site(place, window_elements, empty)
+    return Site(place, min(room, _MOST_WINDOW_ELEMENTS), empty)
+
+
+@cache
+def _every_value(dtype: np.dtype[Any]) -> Array:
+    return decode(np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}").view(dtype))
 
 
 def _checksum(expected: Expected) -> list[int]:

@@ -16,7 +16,7 @@ from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 
-from kernelgate.references._evaluate.evaluate import Evaluation, Window
+from kernelgate.references._evaluate.evaluate import HOST, Evaluation, Site, Window
 from kernelgate.references._formula.graph import Node, walk
 from kernelgate.references._torch.graph import Graph
 from kernelgate.references._torch.values import AXES, with_size
@@ -26,6 +26,7 @@ Held = TypeVar("Held")
 _Task = Generator[Node, Held, Held]
 _Windows = Iterator[tuple[str, Window]]
 
+# On the host, where a block should stay in the cache.
 _BLOCK_ELEMENTS = 1 << 16
 # A value of up to so many blocks is not worth splitting.
 _FEW_BLOCKS = 4
@@ -41,13 +42,15 @@ class _Group:
     axis: int
     #: Every split axis is divided into this many equal shares. A block is a range of them.
     shares: int
+    #: About how many elements the largest step should have in one block.
+    block_elements: int
     #: For each step, its own split axis and its arguments'. The root is first, unless it is computed whole.
     steps: dict[Node, tuple[int, int]] = field(default_factory=dict)
     largest: int = 0
 
     @property
     def blocks(self) -> list[range]:
-        count = min(self.shares, math.ceil(self.largest / _BLOCK_ELEMENTS))
+        count = min(self.shares, math.ceil(self.largest / self.block_elements))
         return [range(*ends) for ends in itertools.pairwise(self.shares * at // count for at in range(count + 1))]
 
     @property
@@ -64,15 +67,16 @@ class _Group:
 class Plan:
     """How one graph is split."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: Graph, block_elements: int) -> None:
+        self.graph, self._block_elements = graph, block_elements
         self.groups: dict[Node, _Group] = {}
         self.outputs: dict[str, _Group] = {}
         self._places = {node: place for place, node in enumerate(graph.nodes)}
         roots = {name: graph.store(name)[0] for name in graph.outputs}
         self._uses = Counter([*(arg for node in walk(roots.values()) for arg in node.args), *roots.values()])
         for name, root in roots.items():
-            alone = _Group(root, int(np.argmax(graph.shapes[root])), max(graph.shapes[root]), largest=self._size(root))
+            axis, longest = int(np.argmax(graph.shapes[root])), max(graph.shapes[root])
+            alone = _Group(root, axis, longest, block_elements, largest=self._size(root))
             self.outputs[name] = (self._uses[root] == 1 and self._best_group(root)) or alone
         fused = {node for group in self.outputs.values() for node in group.steps}
         #: How many times each whole value is asked for.
@@ -80,7 +84,7 @@ class Plan:
         for node in reversed(graph.nodes):
             if node in fused or node not in self.requests:
                 continue
-            group = self._best_group(node) if any(is_large(graph, each) for each in (node, *node.args)) else None
+            group = self._best_group(node) if any(map(self._is_large, (node, *node.args))) else None
             # Splitting steps that only move data would copy it for nothing.
             if group and any(not step.move and step.kind != "concatenate" for step in group.steps):
                 self.groups[node] = group
@@ -98,6 +102,9 @@ class Plan:
     def _size(self, node: Node) -> int:
         return math.prod(self.graph.shapes[node])
 
+    def _is_large(self, node: Node) -> bool:
+        return self._size(node) > _FEW_BLOCKS * self._block_elements
+
     def _best_group(self, root: Node) -> _Group | None:
         """Return the group along the axis that takes the least memory."""
         groups = (self._grown(root, axis) for axis, size in enumerate(self.graph.shapes[root]) if size > 1)
@@ -105,12 +112,12 @@ class Plan:
 
     def _memory(self, group: _Group) -> float:
         whole = sum(map(self._size, group.leaves)) + max(map(self._size, group.parts), default=0)
-        return whole + _TEMPORARIES * max(group.largest / group.shares, _BLOCK_ELEMENTS)
+        return whole + _TEMPORARIES * max(group.largest / group.shares, self._block_elements)
 
     def _grown(self, root: Node, axis: int) -> _Group:
         """Take in each step that nothing else uses, and that all its users split along the same axis."""
         shapes = self.graph.shapes
-        group = _Group(root, axis, shapes[root][axis])
+        group = _Group(root, axis, shapes[root][axis], self._block_elements)
         asked: dict[Node, list[int]] = {root: [axis] * self._uses[root]}
         # The latest comes first, so a step is looked at after all its users.
         pending = [-self._places[root]]
@@ -138,7 +145,7 @@ class Plan:
         if node.move is None:
             unsplit = [arg for arg in node.args if shapes[arg][axis] == 1]
             # Each block of a matrix product would prepare the other side again.
-            is_costly = node.kind == "dot" and any(is_large(self.graph, arg) for arg in unsplit)
+            is_costly = node.kind == "dot" and any(map(self._is_large, unsplit))
             return axis if (node.along == AXES[axis]) == (node.kind == "concatenate") and not is_costly else None
         if node.move.function is np.transpose:
             return int(node.move.arguments[0][axis])
@@ -147,15 +154,13 @@ class Plan:
         return next(alike, None) if node.move.function is np.reshape else None
 
 
-def is_large(graph: Graph, node: Node) -> bool:
-    return math.prod(graph.shapes[node]) > _FEW_BLOCKS * _BLOCK_ELEMENTS
-
-
-def plan_for(graph: Graph) -> Plan | None:
+def plan_for(graph: Graph, site: Site = HOST) -> Plan | None:
     """Return how to split a graph, or None if it is evaluated as it is."""
-    if graph.has_empty_tensor or graph.exact_outputs or not any(is_large(graph, node) for node in graph.nodes):
+    block_elements = _BLOCK_ELEMENTS if site is HOST else site.window_elements // _FEW_BLOCKS
+    largest = max(map(math.prod, graph.shapes.values()))
+    if graph.has_empty_tensor or graph.exact_outputs or largest <= _FEW_BLOCKS * block_elements:
         return None
-    return Plan(graph)
+    return Plan(graph, block_elements)
 
 
 def in_blocks(plan: Plan, evaluation: Evaluation[Any]) -> _Windows:

@@ -56,7 +56,7 @@ class TorchOp(TracedOp):
         self, values: Mapping[str, Array], shape: Shape, error_bounds: ErrorBounds, accumulator: Format | None = None
     ) -> Mapping[str, Expected]:
         bounds = error_bounds.with_fast_math() if self.options.fast_math else error_bounds
-        if self._structure.is_scan or not is_offloaded(self.work(shape)):
+        if self._structure.is_scan or not self._is_offloaded(shape):
             # A scan has too many small steps for a GPU.
             return self._expect_on(HOST, values, shape, bounds, accumulator)
         smallest = dict.fromkeys(self._splittable_dims(shape), 1)
@@ -80,7 +80,7 @@ class TorchOp(TracedOp):
     def sets_at_once(self, shape: Shape) -> int:
         if self.steps < stacking.LEAST_STEPS or self._gradient_of_loss or self.work(shape) > _MOST_WORK:
             return 1
-        if is_offloaded(self.work(shape)) and not self._structure.is_scan:
+        if self._is_offloaded(shape) and not self._structure.is_scan:
             return 1
         return stacking.most_sets(self._graph(shape))
 
@@ -151,6 +151,10 @@ class TorchOp(TracedOp):
     def without_user_code(self) -> "TorchOp":
         return self
 
+    def _is_offloaded(self, shape: Shape) -> bool:
+        # With few rows, `work` leaves out most of what a large weight costs.
+        return is_offloaded(max(self.work(shape), *(math.prod(each.extents(shape)) for each in self.inputs.values())))
+
     def _expect_on(
         self, site: Site, values: Mapping[str, Array], shape: Shape, bounds: ErrorBounds, accumulator: Format | None
     ) -> dict[str, Expected]:
@@ -209,7 +213,7 @@ class TorchOp(TracedOp):
     ) -> dict[str, Expected]:
         regrouping = partial(TracedEvaluation, is_scan=self._structure.is_scan)
         # The drifts of a scan's states are whole arrays.
-        if blocks is None and site is HOST and not self._structure.is_scan and (plan := plan_for(graph)):
+        if blocks is None and not self._structure.is_scan and (plan := plan_for(graph, site)):
             blocks = partial(in_blocks, plan)
         intervals = partial(
             expect,

@@ -2,7 +2,7 @@
 
 import ctypes
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 import numpy as np
@@ -74,6 +74,10 @@ class Rows(ABC):
 
         Return None if the host would do that as quickly.
         """
+        return None
+
+    def as_tensor(self, shape: Sequence[int], order: Sequence[int]) -> object:
+        """View these bytes as a PyTorch tensor of signed integers, of `shape` and then permuted, if they are one."""
         return None
 
     def prove_comparison(self) -> None:

@@ -117,6 +117,25 @@ def test_the_host_repeats_one_block_of_a_large_entry(offloads_all, monkeypatch, 
         assert not whole[part.region].differs_from(part.expected).any()
 
 
+def test_an_entry_that_is_larger_than_a_window_is_computed_in_blocks(offloads_all, monkeypatch):
+    shape, sizes, plain = dict(b=2, h=2, n=32, d=32, c=4, r=3, s=3), [], OnDevice.__array_ufunc__
+    op = ref.from_torch(lambda x, w: torch.nn.functional.conv2d(x, w).exp(), dtype="bf16", x="b h n d", w="c h r s")
+    op = op.at([shape])
+    shape, rng = op.nearest_fit(shape), np.random.default_rng(0)
+    values = {name: each.format.round(rng.normal(size=each.extents(shape))) for name, each in op.inputs.items()}
+    own, library = op.expect(values, shape, STRICT)["y"], TorchOnCpu()
+    monkeypatch.setattr(library, "free_bytes", lambda: 1 << 21)
+
+    def recorded(array, ufunc, *arguments, **options):
+        sizes.extend([array.size] * (ufunc is np.exp))
+        return plain(array, ufunc, *arguments, **options)
+
+    monkeypatch.setattr(OnDevice, "__array_ufunc__", recorded)
+    with offload.offloading(lambda: library) as used:
+        assert (own.differs_from(op.expect(values, shape, STRICT)["y"]).any(), used.failure) == (False, "")
+    assert 0 < max(sizes) < own.low[0].size / 3
+
+
 def norms(library):
     op, shape = ref.rms_norm(dtype="f32", eps=1e-6), {"rows": 4, "n": 8}
     values = {"x": np.arange(32.0).reshape(4, 8), "w": np.ones(8)}

@@ -21,7 +21,7 @@ from kernelgate.references._torch.values import RANK, Sizes, Value, concatenate,
 # How much of one sample's windows is gathered at a time. All at once would take many times the input's memory.
 _CHUNK_ELEMENTS = 1 << 17
 # A GPU has room for more, and each part costs it some hundred launches.
-_GPU_FACTOR = 16
+_GPU_FACTOR = 64
 _FACTOR = ContextVar("factor", default=1)
 
 #: For each spatial dimension, the input's index by the output's and by the place in the window. -1 is padding.

@@ -115,9 +115,12 @@ class TensorRows(Rows):
         return TensorRows(tensor.reshape(-1).view(torch.uint8).view(-1, self.row_bytes))
 
     def with_axis_first(self, shape: tuple[int, ...], axis: int) -> "TensorRows":
-        elements = self._bytes.view(-1).view(INTEGER_TYPES[self._bytes.numel() // math.prod(shape)]).view(shape)
         with allocating():
-            return TensorRows(elements.movedim(axis, 0).contiguous().view(shape[axis], -1))
+            return TensorRows(self._elements(shape).movedim(axis, 0).contiguous().view(shape[axis], -1))
+
+    def as_tensor(self, shape: Sequence[int], order: Sequence[int]) -> torch.Tensor:
+        elements = self._elements(shape).permute(*order)
+        return elements.view(torch.int8) if elements.dtype == torch.uint8 else elements
 
     def taken(self, index: Array) -> "TensorRows":
         with allocating():
@@ -134,6 +137,9 @@ class TensorRows(Rows):
             chunks = zip(ours.split(step), self._index(index).split(step), strict=True)
             unlike = [(rows != theirs.index_select(0, chosen)).any(dim=1) for rows, chosen in chunks]
         return np.asarray(torch.cat(unlike).cpu().numpy())
+
+    def _elements(self, shape: Sequence[int]) -> torch.Tensor:
+        return self._bytes.view(-1).view(INTEGER_TYPES[self._bytes.numel() // math.prod(shape)]).view(*shape)
 
     def _index(self, index: Array) -> torch.Tensor:
         return _on_host(index.astype(np.int64)).to(self._bytes.device)

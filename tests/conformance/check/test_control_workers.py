@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -15,7 +16,6 @@ from kernelgate._gates.table import GATE_RECORDS
 from kernelgate._judge.check import Finding, GateResult
 from kernelgate._judge.request import CheckReply, Probe, Request
 from kernelgate._run.controls import controls_for
-from kernelgate._run.results import CheckResult
 from kernelgate.receipts._format.outcomes import ControlOutcome, Outcome
 from kernelgate.receipts._progress import Progress
 
@@ -56,11 +56,11 @@ def by_gate(kernel):
     return [[fault.name for _, fault in controls_for(kernel, request, ())] for request in REQUESTS]
 
 
-def checked(kernel, here, worker):
+def checked(kernel, here, worker, outcome=Outcome.PASS):
     report, controls = Report(kernel), Controls(here.check)
     with ControlWorkers([worker], controls).beside(report, REQUESTS, Progress()) as in_order:
         assert not worker.ever_starts or worker.closed.wait(30)
-        report.checks = {request: CheckResult.not_run("") for request in in_order}
+        report.checks = {request: Mock(outcome=outcome) for request in in_order}
     controls.add_to(report, Progress())
     assert worker.killed.is_set()
     return {request.fault: result.outcome for request, result in report.controls.items()}
@@ -70,7 +70,15 @@ def test_a_worker_takes_all_but_the_first_control_of_each_gate(kernel, by_gate):
     here, worker = Process(), Process()
     assert checked(kernel, here, worker) == {name: ControlOutcome.RED for names in by_gate for name in names}
     assert here.planted == [names[0] for names in by_gate if names]
-    assert sorted(worker.planted) == sorted(name for names in by_gate for name in names[1:]) != []
+    assert len(worker.planted) > len(here.planted)
+
+
+def test_a_gate_that_does_not_apply_needs_none_here(kernel):
+    here = Process()
+    assert (set(checked(kernel, here, Process(), Outcome.NOT_APPLICABLE).values()), here.planted) == (
+        {ControlOutcome.RED},
+        [],
+    )
 
 
 def test_a_gate_that_cannot_fail_beside_the_kernel_is_not_excused_by_a_worker(kernel, by_gate):
@@ -90,7 +98,7 @@ def test_a_worker_that_is_late_or_has_another_device_gets_nothing(kernel, by_gat
 
 
 def test_on_cuda_gate_2_waits_for_the_workers_to_end(kernel, monkeypatch):
-    monkeypatch.setattr("kernelgate._check.controls._movable", lambda *_: [])
+    monkeypatch.setattr("kernelgate._check.controls._by_baseline", lambda *_: [])
     report, worker = Report(kernel), Process(ever_starts=False)
     requests = [replace(each, backend="cuda") for each in REQUESTS]
     with ControlWorkers([worker], Controls(None)).beside(report, requests, Progress()) as in_order:

@@ -178,6 +178,7 @@ def test_a_hang_while_a_launch_is_made_is_not_blamed_on_that_one_alone(project):
     assert seen == {"", " or in a launch that is queued before it"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "reasons"),
     [

@@ -13,7 +13,7 @@ from kernelgate._judge.outputs import Judge
 from kernelgate._judge.request import Mutation, Request
 from kernelgate._judge.schedule import Budget, Effort, one_case, schedule
 from kernelgate._launch.launches import LaunchResult
-from kernelgate._launch.outputs import Stored
+from kernelgate._launch.outputs import Stored, StoredRows
 from kernelgate.references._formats import bits_of
 from kernelgate.references._intervals import offload
 from kernelgate.references._protocol import STRICT
@@ -113,6 +113,28 @@ class TestOnGpu:
                 assert score.worst_ratio == pytest.approx(own.worst_ratio, rel=1e-3)
                 assert score.resolution.value == pytest.approx(own.resolution.value, rel=1e-3)
         assert outputs.judge is None
+
+    @pytest.mark.parametrize("declaration", ["rows", "two batch dimensions"])
+    def test_an_output_that_is_on_the_gpu_is_judged_there(self, project, array_library, declaration):
+        from kernelgate.runners._drivers.torch.memory import TensorRows
+
+        kernel = declare(project, declaration)
+        case = one_case(kernel, kernel.served[-1], pattern_sets.ordinary(kernel), 7)
+        name, _, result = right_result(case)
+        case = case.restricted({dim: np.arange(3) for dim in case.indices})
+        array, intervals = result.stored[name].array[tuple(slice(3) for _ in case.indices)], on_gpu(array_library, case)
+
+        def judged():
+            transposed = array_library.upload(array.T.copy().view(np.uint8))
+            if not array_library.holds(transposed):
+                pytest.skip("only PyTorch's launchers leave their outputs in its own tensors")
+            stored = StoredRows(TensorRows(transposed), array.shape, array.dtype, order=(1, 0))
+            score = Judge(intervals).scores(case, replace(result, stored={name: stored}))[name]
+            return [each.index for each in score.mismatches.values()], "array" in vars(stored)
+
+        assert judged() == ([], False)
+        array[2, 1] += 1
+        assert judged() == ([(2, 1)], True)
 
     @pytest.fixture
     def wrong(self, project):

@@ -91,7 +91,8 @@ def test_a_graphs_kernels_are_swapped_and_a_graph_that_is_unknown_is_a_gap(harne
     assert [gap.partition(",")[0] for gap in harness.scheduling.gaps] == ["a CUDA graph in one schedule only"]
 
 
-def test_a_graph_that_an_earlier_check_may_have_captured_asks_for_a_new_worker(harness):
+def test_a_graph_that_an_earlier_check_may_have_captured_asks_for_a_new_worker(harness, monkeypatch):
+    monkeypatch.setattr(type(harness), "_changed_here", set())
     harness.is_in_worker = harness.activity.has_unknown_graph = True
     run(harness)
     harness.release()
