@@ -26,11 +26,10 @@ PINS := grep -v -e '^$$' $(if $(CONDA_TOOL),-e '^pyopencl=')
 
 .PHONY: gates test nightly quick examples docs lint resolve
 
-# A file stays on one worker, so that it compiles once and the largest buffers are never held twice.
 # Without PoCL, the self-test adds kernels for the bare CPU to the fixtures.
 gates: $(VENV)/gates.stamp
 	@if $(HAS_POCL); \
-	then set -x; $(BIN)/pytest -n 2 --dist loadfile $(ARGS); \
+	then set -x; $(BIN)/pytest $(ARGS); \
 	else set -x; $(BIN)/kernelgate doctor --self-test --receipt=receipts/runs/self-test.json $(ARGS); fi
 
 # Many tests start pytest, which is a third quicker with its bytecode kept.

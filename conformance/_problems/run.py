@@ -1,5 +1,6 @@
 """Have a worker check a solution, and decide from its answers alone."""
 
+import gc
 import importlib
 from collections.abc import Sequence
 from dataclasses import replace
@@ -39,6 +40,8 @@ def check_solution(
     with progress.step("making the problem's model"), files.running_problem(job.problem), collector_paused():
         problem = Problem(job)
         importlib.import_module("torch._dynamo")
+        # Otherwise the collector would spend a second on PyTorch's objects as this process ends.
+        gc.freeze()
     with progress.step(f"opening {backend}"):
         probe = worker.probe(TORCH.name, backend)
     if probe.unavailable:
