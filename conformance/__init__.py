@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from kernelgate._declare.valid import valid
     from kernelgate.references._define import op
 
-__version__ = "0.6.0"
+__version__ = "0.7.0"
 __all__ = [
     "Refused",
     "check",

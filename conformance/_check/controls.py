@@ -74,7 +74,7 @@ class ControlWorkers:
 
     @contextlib.contextmanager
     def beside(self, report: Report, requests: Sequence[Request], progress: Progress) -> Iterator[Iterator[Request]]:
-        """Run controls for as long as the block does, and give it the requests in the order in which to check them."""
+        """Run controls for as long as the block does, and give it the requests to check. One may come twice."""
         backend = requests[0].backend
         workers = self._workers if backend in SHARED_BACKENDS else ()
         self._waiting += _by_baseline(report, requests) if workers else ()
@@ -87,6 +87,8 @@ class ControlWorkers:
         def in_order() -> Iterator[Request]:
             yield from (each for each in requests if each not in alone)
             self._finish(progress)
+            # The workers may have had the memory that a check lacked.
+            yield from [each for each, result in report.checks.items() if workers and _has_not_run(result)]
             yield from alone
 
         try:
@@ -125,6 +127,10 @@ class ControlWorkers:
 def _last_of_each_gate(requests: Iterable[Request]) -> Iterable[Request]:
     """Return one request of each gate, since a kernel's variants share their controls."""
     return {request.gate: request for request in requests}.values()
+
+
+def _has_not_run(result: CheckResult) -> bool:
+    return result.outcome == Outcome.NOT_RUN and not result.findings
 
 
 def _applies(report: Report, gate: str) -> bool:

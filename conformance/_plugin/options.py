@@ -102,7 +102,7 @@ def add(parser: pytest.Parser) -> None:
         "--kg-workers",
         type=_count,
         metavar="N",
-        help="how many checks may run at once without -n (default: one for each core, up to 8)",
+        help="how many checks may run at once without -n (default: one for each core, up to 12)",
     )
     group.addoption("--kg-in-process", action="store_true", help="run checks without a worker, as --pdb does")
     group.addoption("--kg-shard", type=_shard, metavar="I/N", help="run shard I of N; `kernelgate verify` joins them")

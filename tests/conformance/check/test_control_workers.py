@@ -97,6 +97,16 @@ def test_a_worker_that_is_late_or_has_another_device_gets_nothing(kernel, by_gat
     assert (here.planted, worker.planted) == ([name for names in by_gate for name in names], [])
 
 
+def test_a_check_that_could_not_run_beside_the_workers_is_tried_alone(kernel):
+    report, worker, tries = Report(kernel), Process(ever_starts=False), []
+    with ControlWorkers([worker], Controls(None)).beside(report, REQUESTS, Progress()) as in_order:
+        for request in in_order:
+            tries.append((request.gate, worker.closed.is_set()))
+            outcome = {"gate1": Outcome.FAIL, "gate3": Outcome.NOT_RUN}.get(request.gate, Outcome.PASS)
+            report.checks[request] = Mock(outcome=outcome, findings=[])
+    assert tries[len(REQUESTS) :] == [("gate3", True)]
+
+
 def test_on_cuda_gate_2_waits_for_the_workers_to_end(kernel, monkeypatch):
     monkeypatch.setattr("kernelgate._check.controls._by_baseline", lambda *_: [])
     report, worker = Report(kernel), Process(ever_starts=False)
