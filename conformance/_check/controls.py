@@ -115,13 +115,22 @@ class ControlWorkers:
 
     def _work(self, worker: Worker, backend: str, usual: Probe) -> None:
         own = Controls(worker.check)
-        with contextlib.closing(worker), contextlib.suppress(OSError, IndexError):
+        # A worker that is killed raises InterruptedError, and one that cannot start another kind of OSError.
+        with contextlib.closing(worker), contextlib.suppress(OSError):
             probe = worker.probe(TORCH.name, backend)
-            while (probe.device, probe.capabilities) == (usual.device, usual.capabilities):
-                self._has_begun = True
-                for baseline, fault in self._waiting.popleft():
+            if (probe.device, probe.capabilities) != (usual.device, usual.capabilities):
+                return
+            self._has_begun = True
+            while group := self._next_group():
+                for baseline, fault in group:
                     if (result := own.result(baseline, fault)).outcome is ControlOutcome.RED:
                         self._controls.from_workers[baseline, fault.name] = result
+
+    def _next_group(self) -> list[_Control]:
+        try:
+            return self._waiting.popleft()
+        except IndexError:
+            return []
 
 
 def _last_of_each_gate(requests: Iterable[Request]) -> Iterable[Request]:

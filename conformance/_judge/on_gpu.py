@@ -17,8 +17,9 @@ def passing_score(
     name, dtype, total = distinct.output.name, distinct.output.format.dtype, Score()
     if not intervals.is_resident(name):
         return None
-    # The word is positive as a signed integer too.
-    poison = poison_bits(poison_word, dtype.itemsize) if poison_word and is_nan_poison(poison_word) else None
+    # One byte is too little to tell. These bits are positive as a signed integer too.
+    can_tell = dtype.itemsize > 1 and is_nan_poison(poison_word)
+    poison = poison_bits(poison_word, dtype.itemsize) if poison_word and can_tell else None
     try:
         with (
             intervals.resident(name) as expected,

@@ -34,15 +34,23 @@ def run_each(context: CheckContext, launches: Iterable[Queued], handle: Callable
     while not context.finished:
         try:
             _fill(context, queue, left)
-        finally:
-            lost = _wait(context, queue)
+        except Exception:
+            # If the next case cannot be made, those that have run still count.
+            _empty(context, queue, handle)
+            raise
         if not queue:
             return
-        # No variable may hold a case while the next is made, since a large one's intervals fill the memory.
-        while queue and not context.finished:
-            handle(queue.popleft())
-        if lost is not None and not context.device_lost:
-            context.run(*lost)
+        _empty(context, queue, handle)
+
+
+def _empty(context: CheckContext, queue: deque[Queued], handle: Callable[[Queued], object]) -> None:
+    lost = _wait(context, queue)
+    # No variable may hold a case while the next is made, since a large one's intervals fill the memory.
+    while queue and not context.finished:
+        handle(queue.popleft())
+    if lost is not None and not context.device_lost:
+        # This launches nothing, and only records the loss.
+        context.run(*lost)
 
 
 def _fill(context: CheckContext, queue: deque[Queued], left: Iterator[Queued]) -> None:

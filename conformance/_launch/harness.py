@@ -72,8 +72,8 @@ class Harness(ABC):
         self.allows_trials = False
         #: Whether `StaleProcessError` gets it a new process.
         self.is_in_worker = False
-        #: How many launches are queued, and not yet waited for.
-        self._queued = 0
+        #: The launches that are queued, and not yet waited for.
+        self._queued: list[Started] = []
         self._last_packed: tuple[Mapping[str, Input], dict[str, Any]] | None = None
 
     def run(self, inputs: Mapping[str, Input], shape: Shape, conditions: Conditions) -> LaunchResult:
@@ -85,13 +85,20 @@ class Harness(ABC):
         return False
 
     def queue(self, inputs: Mapping[str, Input], shape: Shape, conditions: Conditions) -> Started:
-        """Call the launcher, and wait for the device only if `pack` or scratch has made a buffer large."""
+        """Call the launcher, and leave its work queued. If `pack` or scratch has made a buffer large, wait for it."""
         return self._start(inputs, shape, conditions, may_queue=True)
+
+    def wait_for_queue(self) -> None:
+        """Wait for each queued launch under its own name and time limit. Do so before anything else that may wait."""
+        while self._queued:
+            self._queued[0].wait()
 
     def _start(self, inputs: Mapping[str, Input], shape: Shape, conditions: Conditions, *, may_queue: bool) -> Started:
         common = self._common_arguments(shape)
         packed = self._pack(inputs, shape)
-        placed, layouts = self._place_operands(packed, shape, conditions)
+        # To allocate may wait for the device, and so for a queued launch that hangs.
+        with self._launching(shape, conditions) if self._queued else contextlib.nullcontext():
+            placed, layouts = self._place_operands(packed, shape, conditions)
         buffers = {each.name: each for each in placed.values()}
         scratch: list[Placed] = []
 
@@ -110,26 +117,27 @@ class Harness(ABC):
         # Unmapped pages show a stray load by themselves, and their control must not pass by other means.
         checked = {} if self.device.info.has_unmapped_pages else placed
         scheduled = self.scheduling.calling(schedule, checked) if self.scheduling else contextlib.nullcontext()
-        with scheduled, self._launching(shape, conditions, is_behind_others=self._queued > 0):
+        with scheduled, self._launching(shape, conditions):
             self._buffers.send(buffers.values())
             returned = self._call({**packed, **common, **operands, "scratch": new_scratch}, shape, conditions)
             wait = self._buffers.fetch(buffers.values())
             finish = partial(self._result, placed, layouts, buffers, scratch, returned)
             if not may_queue or any(each.buffer.mirror is None for each in buffers.values()):
                 wait()
-                if not self._queued:
+                if not may_queue:
                     return Started(finish)
-                # To explain one of those in front of it, its buffers may be used again.
+                # Diagnosing an earlier launch of the queue would use these buffers again, so copy the outputs now.
                 kept = finish().kept()
                 return Started(lambda: kept)
-        self._queued += 1
 
         def wait_in_turn() -> None:
-            self._queued -= 1
-            with self._launching(shape, conditions):
+            self._queued.remove(started)
+            with self._launching(shape, conditions, is_next=True):
                 wait()
 
-        return Started(finish, wait_in_turn)
+        started = Started(finish, wait_in_turn)
+        self._queued.append(started)
+        return started
 
     def _result(
         self,
@@ -299,9 +307,12 @@ class Harness(ABC):
         return contextlib.nullcontext()
 
     def _launching(
-        self, shape: Shape, conditions: Conditions, *, is_behind_others: bool = False
+        self, shape: Shape, conditions: Conditions, *, is_next: bool = False
     ) -> contextlib.AbstractContextManager[None]:
-        """Tell the heartbeat where we are. Beside an unmapped page, a death is an access out of bounds."""
+        """Tell the heartbeat where we are. Beside an unmapped page, a death is an access out of bounds.
+
+        `is_next` says that no queued launch is in front of this one.
+        """
         where, reason = f"at {self.kernel.describe(shape)}", "crash"
         if declared := [layout for layout in conditions.layouts if layout != FLUSH]:
             where += f", with {' and '.join(declared)} operands"
@@ -313,7 +324,7 @@ class Harness(ABC):
             where += f", {OVERSIZED}"
         if conditions.placement is not Placement.GUARDED:
             where, reason = f"{where}, with each buffer {conditions.placement.value}", "out-of-bounds"
-        if is_behind_others:
+        if self._queued and not is_next:
             where += ", or in a launch that is queued before it"
         advice = OVERSIZED_ADVICE if conditions.is_oversized else edge_advice(self.kernel, shape)
         return self._heartbeat.launching(where, reason, advice, is_timed=not conditions.is_oversized)

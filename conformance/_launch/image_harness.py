@@ -214,6 +214,7 @@ class ImageHarness(Harness):
 
     def _find(self, name: str) -> Function:
         if name not in self._functions:
+            self.wait_for_queue()
             with self._heartbeat.working(f"loading {name}"):
                 found = [(source, each) for source, image in self._images.items() if (each := image.function(name))]
             if len(found) != 1:

@@ -20,20 +20,17 @@ is taken.
 """
 
 import itertools
-import math
 import os
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import pytest
 
 from kernelgate._declare.kernel import Kernel
 from kernelgate._gates.shapes.oversized import takes_gigabytes
-from kernelgate._inputs.shapes import all_shapes
 from kernelgate._judge.schedule import launch_cost
 from kernelgate._plugin.executor import OPENING_AT_ONCE, CheckExecutor
 from kernelgate._plugin.items import CheckItem, ControlItem, GateItem
@@ -66,14 +63,13 @@ class _Job:
     def is_control(self) -> bool:
         return isinstance(self.items[0], ControlItem)
 
-    @cached_property
-    def length(self) -> float:
+    @property
+    def length(self) -> int:
         """A rough measure of the time that it takes."""
         item = self.items[0]
         assert isinstance(item.kernel, Kernel)
-        costs = (min(launch_cost(item.kernel, shape), _MOST_MOVED_COST) for shape in all_shapes(item.kernel))
-        # A large shape gets fewer launches.
-        return _RELATIVE_SECONDS.get(item.gate, 1) * sum(math.pow(cost, 1 / 4) for cost in costs)
+        # Each operand has patterns of its own, and each varied dimension adds shapes.
+        return _RELATIVE_SECONDS.get(item.gate, 1) * len(item.kernel.op.operands) * (1 + len(item.kernel.varied))
 
 
 class Lookahead:

@@ -19,7 +19,7 @@ from kernelgate._problems.problem import Problem
 from kernelgate._project.settings import InputError
 from kernelgate._run.outcomes import resolve_outcome
 from kernelgate._run.results import CheckResult
-from kernelgate._run.worker import Worker
+from kernelgate._run.worker import SHARED_BACKENDS, Worker
 from kernelgate.receipts._format.outcomes import ACCEPTED, ControlOutcome, Outcome, Verdict
 from kernelgate.receipts._progress import Progress
 from kernelgate.runners._registry import TORCH
@@ -34,8 +34,7 @@ def check_solution(
     """Run the gates in `worker`, and add the controls if they pass. The `others` may run most of those meanwhile."""
     worker.settings = SolutionSettings(job.seed, timeout=timeout, job=job, solution=solution)
     backend = BACKEND_OF_DEVICE[job.device]
-    for each in (worker, *others):
-        each.begin("probe", TORCH.name, backend)
+    worker.begin("probe", TORCH.name, backend)
     # The problem is read before the solution runs. After that, both processes can trace it at once.
     with progress.step("making the problem's model"), files.running_problem(job.problem), collector_paused():
         problem = Problem(job)
@@ -47,6 +46,8 @@ def check_solution(
     if probe.unavailable:
         raise InputError(f"cannot use {job.device}: {probe.unavailable}")
     worker.begin("declare")
+    for each in others if backend in SHARED_BACKENDS else ():
+        each.begin("probe", TORCH.name, backend)
     # It stands in for the solution's declaration, which only the worker makes.
     with progress.step("tracing the reference"):
         kernel = problem.declare_against_itself()

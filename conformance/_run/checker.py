@@ -152,6 +152,7 @@ class Checker:
             )
             key = kernel.builds[request.backend].runner.name, request.backend
             with offloading(lambda: on_gpu(self._indices[key]) if request.backend == "cuda" else None) as offload:
+                offload.wait_for_kernels = context.harness.wait_for_queue
                 result = context.with_unheld(run(context))
                 result.detail = "; ".join(filter(None, (result.detail, offload.describe())))
                 self._list_kernels(context)

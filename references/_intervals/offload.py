@@ -134,6 +134,8 @@ class Offload:
 
     def __init__(self, find: Callable[[], libraries.Library | None]) -> None:
         self._find = find
+        #: Called before each use of the GPU, to wait for the kernels that may still be running there.
+        self.wait_for_kernels: Callable[[], None] = lambda: None
         self._is_sampled = False
         #: The library that has computed some intervals.
         self.used: libraries.Library | None = None
@@ -150,6 +152,7 @@ class Offload:
 
     def expect(self, compute: Compute, around: Around) -> Mapping[str, Expected]:
         assert self._library is not None
+        self.wait_for_kernels()
         with self._noting_failure():
             return self._on_device(self._library, compute, around)
         return compute(HOST)

@@ -23,7 +23,8 @@ class ReplacementCheck:
         """Launch the old kernel on a case, if it takes it, and compare its outputs with `result`."""
         context = self._sweep.context
         old = context.replaced
-        if old is None or not old.kernel.admits(case.shape):
+        # If a later launch in the queue has lost the device, the old kernel would be blamed for that.
+        if old is None or context.lost_at is not None or not old.kernel.admits(case.shape):
             return
         if not old.kernel.promises(case.input_set.shape, case.input_set.values):
             return

@@ -1,5 +1,6 @@
 """NVIDIA GPUs through cuda-python's driver bindings."""
 
+import contextlib
 import copy
 import ctypes
 import hashlib
@@ -47,6 +48,7 @@ from kernelgate.runners._sources.sources import CUDA_SUFFIXES, Source
 
 _SHARED_BYTES_WITHOUT_OPT_IN = 48 * 1024
 _AMPERE = 8
+_TRIAL_BYTES = 40_001
 #: The reasons for which the driver refuses a launch, where its error tells one.
 REFUSALS = {"CUDA_ERROR_INVALID_CLUSTER_SIZE": "cluster", "CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE": "cooperative"}
 
@@ -71,6 +73,7 @@ class CudaDevice(GpuDevice):
     def __init__(self, index: int, *, fenced: bool) -> None:
         releases.require_driver(nvrtc.release())
         self._index = index
+        self._is_under_sanitizer = False
         self._handle = call(driver.cuDeviceGet, index)
         call(driver.cuCtxSetCurrent, call(driver.cuDevicePrimaryCtxRetain, self._handle))
         attribute = self._attribute
@@ -105,7 +108,7 @@ class CudaDevice(GpuDevice):
         )
 
     def allocate(self, nbytes: int, placement: Placement, alignment: int, recycled: Block | None) -> Block:
-        return CudaBlock(nbytes, placement, alignment, recycled, self._index)
+        return CudaBlock(nbytes, placement, alignment, recycled, self._index, is_exact=self._is_under_sanitizer)
 
     def load(self, source: Source, cache: Path) -> Image:
         is_source = source.path.suffix in CUDA_SUFFIXES
@@ -116,9 +119,14 @@ class CudaDevice(GpuDevice):
 
     @cached_property
     def mirrors(self) -> Mirrors | None:
-        (copy_blocks,) = own_kernels(self, "mirrors.cu", "copy_blocks")
-        assert copy_blocks.original is not None
-        return CudaMirrors(copy_blocks.original)
+        # Where the driver refuses a part of this, each block is copied by itself, and each launch is waited for.
+        with contextlib.suppress(KernelFaultError):
+            (copy_blocks,) = own_kernels(self, "mirrors.cu", "copy_blocks")
+            assert copy_blocks.original is not None
+            mirrors = CudaMirrors(copy_blocks.original)
+            if mirrors.copies_rightly(self.allocate(_TRIAL_BYTES, Placement.GUARDED, 1, None)):
+                return mirrors
+        return None
 
     def hold_launches(self) -> None:
         CudaStream(CudaFunction.stream).hold()
@@ -131,6 +139,7 @@ class CudaDevice(GpuDevice):
     def leave_to_sanitizer(self) -> None:
         super().leave_to_sanitizer()
         self.capabilities -= {Capability.SCHEDULES}
+        self._is_under_sanitizer = True
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")

@@ -53,18 +53,12 @@ class CudaLibraryDevice(CudaDevice, GpuLibraryDevice):
         self.ordinal = index
         self._context = call(driver.cuCtxGetCurrent)
         self.stream = Address(int(call(driver.cuStreamCreate, driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
-        self._is_under_sanitizer = False
         #: For each launched CUfunction, the handle that the host code passed, which may be a CUkernel.
         self.named_by: dict[int, int] = {}
         #: Each function's latest launch in a capture, which tells whose it is.
         self.captured: dict[int, HostLaunch] = {}
         #: What each executable graph runs, by its handle.
         self.graphs: dict[int, graphs.Graph] = {}
-
-    def leave_to_sanitizer(self) -> None:
-        super().leave_to_sanitizer()
-        # A process has one subscriber to the driver's callbacks.
-        self._is_under_sanitizer = True
 
     def require_support(self, library: Path) -> None:
         releases.require_driver_for(library, library.name)
@@ -92,6 +86,7 @@ class CudaLibraryDevice(CudaDevice, GpuLibraryDevice):
 
     @contextlib.contextmanager
     def _sending_to(self, listener: cupti.Listener | None) -> Iterator[None]:
+        # A process has one subscriber to the driver's callbacks.
         if self._is_under_sanitizer:
             yield
             return

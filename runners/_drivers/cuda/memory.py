@@ -49,14 +49,18 @@ def _pinned_words(word: int) -> int:
 
 
 class _Allocation:
-    """Each free waits for the device. So all small allocations have one size, and are kept for the next."""
+    """Each free waits for the device. So all small allocations have one size, and are kept for the next.
+
+    One that `is_exact` is not, since a sanitizer reports only what lies outside every allocation.
+    """
 
     #: By device.
     _unused: ClassVar[dict[int, list[int]]] = {}
 
-    def __init__(self, least: int, device_index: int) -> None:
-        self.capacity = max(least, _SMALL_BYTES)
-        unused = self._unused.setdefault(device_index, []) if least <= _SMALL_BYTES else None
+    def __init__(self, least: int, device_index: int, *, is_exact: bool) -> None:
+        is_small = least <= _SMALL_BYTES and not is_exact
+        self.capacity = _SMALL_BYTES if is_small else least
+        unused = self._unused.setdefault(device_index, []) if is_small else None
         self.address = unused.pop() if unused else int(call(driver.cuMemAlloc, self.capacity))
         weakref.finalize(self, driver.cuMemFree if unused is None else unused.append, self.address).atexit = False
 
@@ -93,7 +97,14 @@ class CudaBlock(Block):
     address: int
 
     def __init__(
-        self, nbytes: int, placement: Placement, alignment: int, recycled: Block | None, device_index: int
+        self,
+        nbytes: int,
+        placement: Placement,
+        alignment: int,
+        recycled: Block | None,
+        device_index: int,
+        *,
+        is_exact: bool = False,
     ) -> None:
         guard = guard_bytes(nbytes)
         self.nbytes = nbytes
@@ -103,7 +114,11 @@ class CudaBlock(Block):
         kept = recycled._allocation if isinstance(recycled, CudaBlock) else None
         is_fenced = placement is not Placement.GUARDED
         if kept is None or kept.capacity < whole or (is_fenced and not isinstance(kept, _FencedAllocation)):
-            kept = (_FencedAllocation if is_fenced else _Allocation)(whole, device_index)
+            kept = (
+                _FencedAllocation(whole, device_index)
+                if is_fenced
+                else _Allocation(whole, device_index, is_exact=is_exact)
+            )
         self._allocation: _Allocation | _FencedAllocation = kept
         self.address = kept.address + self.before
         if placement is Placement.AT_END:

@@ -77,6 +77,14 @@ class CudaMirrors(Mirrors):
         call(driver.cuStreamWriteValue32, 0, ctypes.addressof(self._ended), self._queued, 0)
         return partial(self._wait, self._queued)
 
+    def copies_rightly(self, block: Block) -> bool:
+        """Tell whether bytes get to a block and back."""
+        sent, fetched = self.memory_for(block), self.memory_for(block)
+        sent[:], fetched[:] = np.arange(sent.size) % 251, 0
+        self.send([(block, sent)])
+        self.fetch([(block, fetched)])()
+        return np.array_equal(fetched, sent) and np.array_equal(block.read(-block.before, sent.size), sent)
+
     def _copy(self, copies: Sequence[tuple[int, int, int]]) -> None:
         for start in range(0, len(copies), _MOST_COPIES):
             some = copies[start : start + _MOST_COPIES]

@@ -9,12 +9,17 @@ import pytest
 from kernelgate._gates.table import GATE_RECORDS
 from kernelgate._judge.check import CheckContext
 from kernelgate._judge.queue import Queued, run_each
+from kernelgate._judge.request import CheckReply, Request, Settings
 from kernelgate._launch.heartbeat import Heartbeat
 from kernelgate._launch.image_harness import ImageHarness
 from kernelgate._launch.launches import Conditions
+from kernelgate._run.checker import Checker
+from kernelgate.references._evaluate.evaluate import HOST
+from kernelgate.references._intervals import offload
 from kernelgate.runners._api.device import DeviceInfo, Function, ImageDevice, Limits, Mirrors, Parameter, Resources
 from kernelgate.runners._errors import DeviceLostError
 from kernelgate.runners._memory.host import HostBlock
+from kernelgate.runners._registry import open_device
 
 DECLARATION = """
 @kg.op(x="rows n", out={{"y": "rows n"}}, sizes={{"n": 8}})
@@ -155,6 +160,45 @@ def test_a_crash_behind_the_launch_that_ends_a_check_is_not_left_for_the_next_ch
     assert (findings, context.device_lost) == ([("guard-written", "at rows=3"), ("crash", "at rows=7")], True)
 
 
+def test_a_crash_is_not_blamed_on_the_kernel_that_is_replaced(project):
+    kernel, gpu = declared(project), Gpu({7: "crashes"})
+    result = checked(kernel, "gate3", gpu, replaced=ImageHarness(kernel, {}, gpu, Heartbeat()))[1]
+    assert found(result)["crash"].startswith("the device stopped at rows=7")
+
+
+def test_launches_that_have_run_count_though_the_next_case_cannot_be_made(project):
+    context = CheckContext(ImageHarness(declared(project), {}, Gpu({3: "overruns"}), Heartbeat()), 7)
+
+    def launches():
+        yield Queued(context.ordinary_case({"rows": 3, "n": 8}), Conditions())
+        raise MemoryError
+
+    with pytest.raises(MemoryError):
+        run_each(context, launches(), lambda queued: context.run(*queued))
+    assert [each.reason for each in context.findings.values()] == ["guard-written"]
+
+
+def test_whatever_may_wait_behind_a_queued_launch_has_its_time_limit(project, monkeypatch, offloads_all):
+    kernel, gpu, unlimited = declared(project), Gpu(), []
+    checker = Checker(Settings(7), Heartbeat())
+
+    def watched(function):
+        def call(*arguments):
+            unlimited.append(bool(gpu.queue) and not checker.heartbeat.read().is_launch)
+            return function(*arguments)
+
+        return call
+
+    gpu.memory_for, on_gpu = watched(gpu.memory_for), Mock(side_effect=lambda library, compute, around: compute(HOST))
+    monkeypatch.setattr(offload, "_LEAST_WORK_TO_IMPORT", 0)
+    monkeypatch.setattr(offload.Offload, "_on_device", staticmethod(watched(on_gpu)))
+    monkeypatch.setattr(checker, "harness", lambda *_: ImageHarness(kernel, {}, gpu, checker.heartbeat))
+    monkeypatch.setattr("kernelgate._run.checker.offloading", lambda find: offload.offloading(Mock))
+    monkeypatch.setattr("kernelgate._run.checker._reply", lambda result, *_, **__: CheckReply(result))
+    assert checker.check(kernel, Request("gate3", "cuda")).result.outcome == "pass"
+    assert (on_gpu.called, gpu.longest_queue > 1, any(unlimited)) == (True, True, False)
+
+
 @pytest.mark.parametrize("options", [{"known_reasons": frozenset({"timeout"})}, {"is_control": True}])
 def test_nothing_runs_ahead_where_a_later_hang_would_hide_a_finding(project, options):
     gpu = Gpu()
@@ -176,6 +220,17 @@ def test_a_hang_while_a_launch_is_made_is_not_blamed_on_that_one_alone(project):
 
     GATE_RECORDS["gate1"].run(CheckContext(ImageHarness(replace(kernel, launcher=launcher), {}, Gpu(), heartbeat), 7))
     assert seen == {"", " or in a launch that is queued before it"}
+
+
+def test_on_cuda_launches_are_queued_unless_the_driver_refuses(project, cuda, monkeypatch):
+    from cuda.bindings import driver
+
+    kernel = declared(project, source=ON_A_GPU.replace("FAULT", "").replace("rows == 3", "false"))
+    assert open_device("cuda-python", "cuda").mirrors is not None
+    monkeypatch.setattr(driver, "cuStreamWriteValue32", lambda *_: (driver.CUresult.CUDA_ERROR_NOT_SUPPORTED,))
+    device = open_device("cuda-python", "cuda")
+    result = checked(kernel, "gate1", device)[1]
+    assert (device.mirrors, result.outcome, result.findings) == (None, "pass", [])
 
 
 @pytest.mark.slow
