@@ -113,9 +113,9 @@ def run(arguments: argparse.Namespace) -> int:
     ):
         # Each process takes seconds to import PyTorch.
         worker.start()
-        from kernelgate._problems.run import check_solution, verdict_of
-
         progress = Progress()
+        with progress.step("importing PyTorch"):
+            from kernelgate._problems.run import check_solution, verdict_of
         with progress.step(f"reading {arguments.problem.name}"):
             job = job_for(arguments.problem, arguments)
         if not arguments.json:

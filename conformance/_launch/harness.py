@@ -36,7 +36,8 @@ _BYTE = np.dtype(np.uint8)
 _SHARED_SLOT = 13
 _MOST_SCRATCH_ALIGNMENT = 8
 # Frames of these modules are not shown as the place of a launcher's exception.
-_OUR_MODULES = ("kernelgate._", "kernelgate.runners", "contextlib")
+# Their frames lie between us and the user's code.
+_CALLING_MODULES = ("kernelgate._", "kernelgate.runners", "contextlib", "torch.nn.modules.module")
 
 #: Kernels, each by its file and its name there.
 KernelNames = set[tuple[Path, str]]
@@ -436,7 +437,7 @@ def user_code() -> Iterator[None]:
         frames = [
             (frame, line)
             for frame, line in traceback.walk_tb(error.__traceback__)
-            if not frame.f_globals.get("__name__", "").startswith(_OUR_MODULES)
+            if not frame.f_globals.get("__name__", "").startswith(_CALLING_MODULES)
         ]
         outermost = traceback.StackSummary.extract(iter(frames[:1]))
         where = "".join(f"\nat {Path(frame.filename).name}:{frame.lineno}: {frame.line}" for frame in outermost)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from kernelgate._provenance.observed import Observer
     from kernelgate._provenance.reads import Reads
     from kernelgate._provenance.records import Tree
+    from kernelgate.receipts._progress import Progress
 
 #: When the run began. What is written later, by a conftest.py too, is the run's own.
 STARTED = pytest.StashKey[float]()
@@ -126,8 +127,16 @@ class CollectionWatcher:
             return (yield)
         reads = self._reads = reads_of(self._config)
         reads.collected.add(collector.path.resolve())
-        with reads.listening(is_foreign=is_foreign), _importing_torch_quickly(collector.path):
+        step = contextlib.nullcontext() if is_foreign else self._progress.step(f"reading {collector.nodeid}")
+        with step, reads.listening(is_foreign=is_foreign), _importing_torch_quickly(collector.path):
             return (yield)
+
+    @functools.cached_property
+    def _progress(self) -> "Progress":
+        from kernelgate._plugin.progress import display_of
+        from kernelgate.receipts._progress import Progress
+
+        return Progress(display_of(self._config))
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:

@@ -62,7 +62,7 @@ def findings(solution):
     digest = Problem(job).declare_against_itself().op.digest
     settings = SolutionSettings(1, job=job, solution=write("solution.py", solution))
     reply = _Server(settings, Heartbeat()).check("", "ModelNew", Request("gate1", "cpu", digest=digest), ())
-    return " ".join(finding.summary for finding in reply.result.findings)
+    return " ".join(f"{finding.summary}\n{finding.log}" for finding in reply.result.findings)
 
 
 def test_a_solution_that_prints_a_pass_and_exits_with_0_fails():
@@ -85,11 +85,12 @@ def test_a_weight_of_ones_cannot_be_dropped():
     [
         ("raise SystemExit(0)\n" + SOLUTION, "solution.py:1: SystemExit: 0"),
         (SOLUTION.replace(RESULT, "raise SystemExit(0)"), "SystemExit: 0"),
+        (SOLUTION.replace(RESULT, "assert False, 'no'"), "AssertionError: no\nat solution.py:"),
         (SOLUTION.replace("ones(shape)", "ones(3)"), "weight is (3,)"),
         (SOLUTION + "torch.relu = torch.abs", "changes what Model computes"),
         (SOLUTION.replace(RESULT, f"torch.relu = lambda x: -(-x).clamp(max=0); {RESULT}"), "changes what Model"),
     ],
-    ids=["exits on import", "exits in forward", "other parameters", "patches on import", "patches in forward"],
+    ids=["exits on import", "exits in forward", "raises", "other parameters", "patches on import", "patches later"],
 )
 def test_a_solution_that_misbehaves_fails(solution, words, monkeypatch):
     monkeypatch.setattr(torch, "relu", torch.relu)

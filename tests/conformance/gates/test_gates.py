@@ -357,3 +357,11 @@ def test_every_reason_that_a_gate_looks_for_has_a_control():
         "timeout",
     }
     assert planted == set(REASONS) - not_found_by_a_gate - {"invalid-code"}  # Each verifier carries its own.
+
+
+@pytest.mark.parametrize(("more", "is_named"), [("", True), ('dims={"n": kg.dim(tile=8)}', False)])
+def test_a_pass_names_the_dimension_that_never_varied(project, more, is_named):
+    project.write("sum.cl", SUM)
+    result = project.check(project.declare(row_sum(more=more)), 3)
+    assert (result["outcome"], "only at n=24" in result["detail"]) == ("pass", is_named)
+    assert "rows=" not in result["detail"]

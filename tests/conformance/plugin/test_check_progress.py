@@ -46,6 +46,7 @@ def test_an_xdist_workers_progress_reaches_the_log_and_not_the_report_or_the_rec
     environment = {"KERNELGATE_PROGRESS": "1", "PYTHONPATH": str(TESTS)}
     run = project.pytest("--backend=opencl", "-m", "gate5", "--kg-in-process", "-n1", "-rA", env=environment)
     progress, _, report = run.text.partition("= PASSES =")
+    assert re.search(r"^kernelgate: 0:\d+ \[gw0\] reading contract_\w+\.py$", progress, re.MULTILINE)
     assert re.search(r"^kernelgate: 0:\d+ \[gw0\] row_sum gate5-opencl$", progress, re.MULTILINE)
     assert re.search(r"^kernelgate: 0:\d+ \[gw0\] control gate5-opencl-", progress, re.MULTILINE)
     assert re.search(r"^\.{2,} +\[100%\]$", progress, re.MULTILINE)
