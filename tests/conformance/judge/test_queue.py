@@ -244,7 +244,10 @@ def test_on_cuda_launches_are_queued_unless_the_driver_refuses(project, cuda, mo
 )
 def test_on_cuda_a_death_within_a_queue_names_its_shape(project, cuda, fault, reasons):
     declared(project, source=ON_A_GPU.replace("FAULT", fault))
-    run = project.pytest("--backend=cuda", "-m", "gate3", "--kg-timeout=1.5", "--kg-workers=1")
+    # Beside another test's hanging kernel, the driver takes seconds to report a trap.
+    seconds = 1.5 if "timeout" in reasons else 20
+    run = project.pytest("--backend=cuda", "-m", "gate3", f"--kg-timeout={seconds}", "--kg-workers=1")
     (check,) = run.predicate["checks"]
     lines = {each["reason"]: each["lines"] for each in check["findings"]}
-    assert (sorted(lines), lines[reasons[0]][0]) == (reasons, "at rows=17")
+    assert sorted(lines) == reasons, check["findings"]
+    assert lines[reasons[0]][0] == "at rows=17"
