@@ -256,6 +256,11 @@ class Kernel:
         """Write a shape as messages do, such as "rows=4 n=64"."""
         return " ".join(f"{dim}={shape[dim]}" for dim in self.op.free_dims) or "the one shape"
 
+    def describe_fixed(self) -> str:
+        """Name the dimensions that have one size in every case. It is empty if there are none."""
+        sizes = {dim: {shape[dim] for shape in self.served} for dim in self.op.free_dims if dim not in self.varied}
+        return " ".join(f"{dim}={min(each)}" for dim, each in sizes.items() if len(each) == 1)
+
     def planted(self, fault: InjectedFault) -> Self:
         """Return this kernel with a control's fault in it."""
         edits = (fault.edit,) if fault.edit else ()

@@ -174,7 +174,7 @@ def test_the_worst_receipt_comes_first(show, form):
 def test_the_published_gpu_receipt_shows(show, form):
     status, text = show(form, str(TESTS.parent / ".ci/cuda-receipt.json"))
     assert status == 0
-    assert [words for words in ("NVIDIA H200", "9 kernels: 9 passed.") if words not in text] == []
+    assert [words for words in ("NVIDIA H100", "9 kernels: 9 passed.") if words not in text] == []
 
 
 def test_real_receipts_of_other_checkers_say_what_was_compared(show, capsys):

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kernelgate._declare.kernel import Kernel
 from kernelgate._declare.options import Refused
 from kernelgate._gates.narrowing import try_narrowing
 from kernelgate._gates.shapes import deep
@@ -92,7 +91,7 @@ def run(context: CheckContext) -> GateResult:
         if context.deep_seconds is not None:
             begin("the deep search")
             notes.append(deep.search(sweep, context.deep_seconds))
-    if fixed := _never_varied(kernel):
+    if fixed := kernel.describe_fixed():
         notes.append(f"only at {fixed}")
     if kernel.domain:
         notes.append(f"within the domain of {', '.join(kernel.domain)}")
@@ -102,12 +101,6 @@ def run(context: CheckContext) -> GateResult:
     if layouts.skips_offsets:
         result.outcome = Outcome.UNPROVEN
     return result
-
-
-def _never_varied(kernel: Kernel) -> str:
-    """Name the dimensions that have one size in every case, since a pass says nothing about other sizes."""
-    sizes = {dim: {shape[dim] for shape in kernel.served} for dim in kernel.op.free_dims if dim not in kernel.varied}
-    return " ".join(f"{dim}={min(each)}" for dim, each in sizes.items() if len(each) == 1)
 
 
 def _whole_input_cases(sweep: Sweep) -> Iterator[Case]:

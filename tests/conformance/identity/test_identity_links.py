@@ -1,4 +1,4 @@
-"""Declared kernels: a refactor of our fixtures, and the link that carries their H200 receipt over it."""
+"""Declared kernels: a refactor of our fixtures, and the link that carries their GPU receipt over it."""
 
 import json
 import re
