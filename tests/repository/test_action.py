@@ -147,6 +147,7 @@ def reviews():
         server.shutdown()
 
 
+@pytest.mark.nightly
 def test_only_a_maintainers_own_approval_accepts_a_weakening(gated, origin, tmp_path, reviews):
     nodes, github = reviews
     declaration = origin / "contract_kernel.py"

@@ -116,7 +116,7 @@ def test_a_device_that_keeps_no_poison_leaves_the_check_unproven(project):
         from kernelgate.runners._drivers.opencl import pocl
         from kernelgate.runners._memory import shared_poison
         pocl.poison_each_thread = lambda *given: lambda word, nbytes: None
-        shared_poison._WAITS = (0,)
+        shared_poison.proven.__defaults__ = ((0,),)
         """,
     )
     run = project.pytest("--backend=opencl", "-m", "gate2")

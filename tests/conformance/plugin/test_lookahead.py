@@ -144,6 +144,7 @@ def test_a_time_limit_on_each_test_is_noticed(monkeypatch, has_plugin, setting, 
     assert lookahead.is_timed(Mock(config=config, get_closest_marker=lambda name: mark)) == is_timed
 
 
+@pytest.mark.nightly
 def test_a_launcher_sees_what_an_earlier_kernels_setup_has_done(project):
     text = """
 tuned = []

@@ -113,6 +113,7 @@ def test_the_worker_sees_what_conftest_did_and_marks_and_variants_work(project):
 
 
 @pytest.mark.usefixtures("own_cache")
+@pytest.mark.nightly
 def test_xdist_writes_one_receipt_with_the_same_results(project):
     project.contract(row_sum() + row_sum("wrong", source="drops.cl"))
     alone, spread = (
