@@ -53,5 +53,9 @@ def elementwise(function: Callable[[Array], Array], array: Array, *, threaded: b
         result[start : start + step] = function(flat[start : start + step])
 
     starts = range(0, flat.size, step)
-    in_threads(convert, starts) if threaded else list(map(convert, starts))
+    if threaded:
+        in_threads(convert, starts)
+    else:
+        for start in starts:
+            convert(start)
     return result.reshape(array.shape)

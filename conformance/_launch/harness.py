@@ -36,7 +36,6 @@ _BYTE = np.dtype(np.uint8)
 _SHARED_SLOT = 13
 _MOST_SCRATCH_ALIGNMENT = 8
 # Frames of these modules are not shown as the place of a launcher's exception.
-# Their frames lie between us and the user's code.
 _CALLING_MODULES = ("kernelgate._", "kernelgate.runners", "contextlib", "torch.nn.modules.module")
 
 #: Kernels, each by its file and its name there.
